@@ -1,0 +1,5 @@
+import sys
+
+from rlhfuse.cli import main
+
+sys.exit(main())

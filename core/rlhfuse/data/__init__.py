@@ -1,0 +1,1 @@
+"""Reading prompts, and the order in which a run sees them."""

@@ -1,0 +1,89 @@
+"""Reads a JSON Lines file of prompts, and names the line of anything wrong with it."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rlhfuse.errors import UserError, suggest
+from rlhfuse.spec.job import Data
+
+MAX_ROW_CHARACTERS = 8 << 20
+
+Prompt = str | list[dict[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    prompt: Prompt
+    columns: dict[str, Any]
+    """Everything but the prompt. Every row of a file has the same keys."""
+
+
+def read_rows(data: Data) -> list[Row]:
+    rows = []
+    try:
+        # Undecodable bytes pass through as surrogates, so that the row that holds them can be named.
+        with Path(data.path).open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for line, text in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1):
+                if text.strip():
+                    rows.append(_parse_row(text, line, data))
+    except OSError as error:
+        raise UserError(f"spec.data.path: cannot read {data.path}: {error.strerror}") from None
+    if not rows:
+        raise UserError(f"spec.data.path: {data.path} has no rows")
+    names = dict.fromkeys(name for row in rows for name in row.columns)
+    for row in rows:
+        if len(row.columns) < len(names):
+            row.columns.update(names | row.columns)
+    return rows
+
+
+def _parse_row(text: str, line: int, data: Data) -> Row:
+    try:
+        columns = _parse_object(text)
+        prompt = columns.pop(_find_column(columns, data.prompt_column))
+        _check_prompt(prompt)
+    except ValueError as error:
+        raise UserError(f"{data.path}, line {line}: {error}") from None
+    return Row(line, prompt, columns)
+
+
+def _parse_object(text: str) -> dict[str, Any]:
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise ValueError(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters")
+    expected = "the file should be JSON Lines, with one object on each line"
+    try:
+        text.encode()
+        columns = json.loads(text)
+    except UnicodeEncodeError:
+        raise ValueError(f"not UTF-8 text; {expected}, saved as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON at column {error.pos + 1} ({error.msg}); {expected}") from None
+    except RecursionError:
+        raise ValueError("the row is nested too deeply") from None
+    if not isinstance(columns, dict):
+        raise ValueError(f"not a JSON object; {expected}")
+    return columns
+
+
+def _find_column(columns: dict[str, Any], wanted: str) -> str:
+    if wanted in columns:
+        return wanted
+    alike = [name for name in columns if name.strip().casefold() == wanted.casefold()]
+    if len(alike) != 1:
+        hint = f"; set spec.data.promptColumn ({suggest(wanted, columns)})" if columns else ""
+        raise ValueError(f"no column '{wanted}'{hint}")
+    return alike[0]
+
+
+def _check_prompt(prompt: object) -> None:
+    if not isinstance(prompt, str | list):
+        raise ValueError(f"the prompt should be text or a list of messages, not {json.dumps(prompt)[:40]}")
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    for number, message in enumerate(prompt if isinstance(prompt, list) else [], start=1):
+        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
+            raise ValueError(f"message {number} of the prompt should have 'role' and 'content', both text")

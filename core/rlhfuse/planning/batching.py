@@ -1,0 +1,42 @@
+"""Cuts work into mini-batches, shares for workers, and micro-batches."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from rlhfuse.seeds import Purpose, random_stream
+
+Item = TypeVar("Item")
+
+
+def mini_batches(groups: int, members: int, *, count: int, seed: int, step: int, epoch: int) -> list[set[int]]:
+    """Sets of samples, numbered group by group. Groups stay whole where they can, so that they share their prompt."""
+    order = random_stream(seed, Purpose.MINI_BATCHES, step, epoch).permutation(groups)
+    samples = (order[:, None] * members + np.arange(members)).ravel()
+    return [set(part.tolist()) for part in np.array_split(samples, count)]
+
+
+def balance(
+    items: Sequence[Item], size: Callable[[Item], int], parts: int, limit: float = math.inf
+) -> list[list[Item]]:
+    """`parts` lists of near-equal total size, and more if that keeps them within `limit`. Items keep their order."""
+    sizes = [size(item) for item in items]
+    lightest = [(0, part) for part in range(parts)]
+    members: list[list[int]] = [[] for _ in range(parts)]
+    for index in sorted(range(len(items)), key=lambda index: -sizes[index]):
+        if lightest[0][0] and lightest[0][0] + sizes[index] > limit:
+            heapq.heappush(lightest, (0, len(members)))
+            members.append([])
+        load, part = lightest[0]
+        heapq.heapreplace(lightest, (load + sizes[index], part))
+        members[part].append(index)
+    return [[items[index] for index in sorted(indices)] for indices in members]
+
+
+def cut_by_budget(items: Sequence[Item], size: Callable[[Item], int], budget: int) -> list[list[Item]]:
+    """Few and even batches of at most `budget`. An item over the budget is a batch by itself."""
+    fewest = math.ceil(sum(min(size(item), budget) for item in items) / budget)
+    return [batch for batch in balance(items, size, max(fewest, 1), budget) if batch]

@@ -1,0 +1,155 @@
+"""Loads a user's reward function and calls it the way TRL or verl would."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlhfuse.data.rows import Prompt
+from rlhfuse.errors import UserError, suggest
+from rlhfuse.spec.rewards import PythonReward
+
+_TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A sample as rewards see it."""
+
+    prompt: Prompt
+    columns: dict[str, Any]
+    text: str
+    token_ids: list[int]
+
+    @property
+    def reply(self) -> Prompt:
+        """The completion in the prompt's form: text after text, a message after messages."""
+        return self.text if isinstance(self.prompt, str) else [{"role": "assistant", "content": self.text}]
+
+
+class RewardFunction:
+    def __init__(self, reward: PythonReward, field: str, columns: Collection[str]) -> None:
+        self._name = f"{field}.function: {reward.default_name}"
+        self._function = _load_function(reward, f"{field}.function")
+        self._parameters = inspect.signature(self._function).parameters
+        self._is_verl = "solution_str" in self._parameters
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        self._loop = asyncio.Runner()  # one loop for all calls, since clients bind to the loop that first used them
+        self._check_signature([*_VERL_ARGUMENTS] if self._is_verl else [*_TRL_ARGUMENTS, *columns])
+
+    @property
+    def gains_from_batches(self) -> bool:
+        return not self._is_verl or inspect.iscoroutinefunction(self._function)
+
+    def __call__(self, batch: Sequence[Completion]) -> list[float | None]:
+        if self._is_verl:
+            results = self._call_all([_verl_arguments(completion) for completion in batch])
+            return [self._number(r["score"] if isinstance(r, dict) and "score" in r else r) for r in results]
+        (results,) = self._call_all([_trl_arguments(batch)])
+        results = results.tolist() if hasattr(results, "tolist") else results
+        if not isinstance(results, list | tuple):
+            raise UserError(f"{self._name} should return a list of rewards, and returned {results!r:.80}")
+        if len(results) != len(batch):
+            raise UserError(f"{self._name} returned a list of length {len(results)} for {len(batch)} completions")
+        return [self._number(result) for result in results]
+
+    def _check_signature(self, offered: Sequence[str]) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.default is not parameter.empty or parameter.kind in _VARIADIC:
+                continue
+            if name not in offered:
+                raise UserError(
+                    f"{self._name} needs '{name}', which is neither a standard argument nor a column of the data; "
+                    f"{suggest(name, offered)}"
+                )
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                raise UserError(f"{self._name} should take '{name}' by keyword")
+
+    def _call_all(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
+        results = [
+            self._function(
+                **{name: value for name, value in call.items() if self._takes_any or name in self._parameters}
+            )
+            for call in calls
+        ]
+        return self._loop.run(_gather(results)) if inspect.isawaitable(results[0]) else results
+
+    def _number(self, value: Any) -> float | None:
+        if value is not None and not hasattr(value, "__float__"):
+            raise UserError(f"{self._name} returned {value!r:.80} where a number or None was expected")
+        return None if value is None else float(value)
+
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def describe_failure(error: BaseException) -> str:
+    """The exception, and the innermost line of the user's own file that led to it."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(("<", str(Path(__file__).parents[0]), str(Path(asyncio.__file__).parent)))
+    ]
+    own = [frame for frame in frames if "rlhfuse_services" not in frame.filename]
+    lines = [frame for frame in own if frame.filename == own[0].filename]
+    place = f" ({lines[-1].filename}, line {lines[-1].lineno})" if lines else ""
+    return f"{type(error).__name__}: {error!s:.300}{place}"
+
+
+async def _gather(awaitables: Sequence[Any]) -> list[Any]:
+    return await asyncio.gather(*awaitables)
+
+
+def _trl_arguments(batch: Sequence[Completion]) -> dict[str, Any]:
+    return {name: [completion.columns[name] for completion in batch] for name in batch[0].columns} | {
+        "prompts": [completion.prompt for completion in batch],
+        "completions": [completion.reply for completion in batch],
+        "completion_ids": [completion.token_ids for completion in batch],
+    }
+
+
+def _verl_arguments(completion: Completion) -> dict[str, Any]:
+    columns = completion.columns
+    nested = columns.get("reward_model")
+    holder = nested if isinstance(nested, dict) and "ground_truth" in nested else columns
+    return {
+        "data_source": columns.get("data_source"),
+        "solution_str": completion.text,
+        "ground_truth": holder.get("ground_truth", columns.get("answer")),
+        "extra_info": columns.get("extra_info") or {},
+    }
+
+
+def _import(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    file = Path(source)
+    sys.path.append(str(file.parent))  # for the file's neighbours; last, so that a math.py there shadows nothing
+    name = file.stem if file.stem not in sys.modules.keys() | sys.stdlib_module_names else f"reward_{file.stem}"
+    found = importlib.util.spec_from_file_location(name, file)
+    assert found and found.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+def _load_function(reward: PythonReward, field: str) -> Callable[..., Any]:
+    if reward.source.endswith(".py") and not Path(reward.source).is_file():
+        raise UserError(f"{field}: there is no file {reward.source}")
+    try:
+        module = _import(reward.source)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{field}: importing {reward.source} raised {describe_failure(error)}") from None
+    functions: dict[str, Callable[..., Any]] = dict(inspect.getmembers(module, callable))
+    if reward.default_name not in functions:
+        hint = f"; {suggest(reward.default_name, functions)}" if functions else ""
+        raise UserError(f"{field}: {reward.source} has no function '{reward.default_name}'{hint}")
+    return functions[reward.default_name]

@@ -1,0 +1,1 @@
+"""The RLHFJob manifest: its schema, and how it is read."""

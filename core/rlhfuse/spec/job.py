@@ -1,0 +1,113 @@
+"""The RLHFJob manifest, and the rules that span its sections."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rlhfuse.spec.algorithm import Algorithm, Grpo, Ppo, Reinforce
+from rlhfuse.spec.rewards import Reward
+from rlhfuse.spec.section import Contradiction, Count, Section, Text
+from rlhfuse.spec.training import Sampling, Training
+from rlhfuse.spec.workers import Fusion, Workers
+
+MAX_SAMPLES_PER_STEP = 1 << 20
+
+
+class Model(Section):
+    path: Text
+    """Hub name or folder."""
+
+
+class Models(Section):
+    actor: Model
+    """The model that is trained."""
+    reference: Model | None = None
+    """The model that the KL is measured to. Default: the actor's starting weights."""
+    critic: Model | None = None
+    """`ppo` only: a language model, or a reward model with one output. Default: the actor's backbone, a new head."""
+
+
+class Data(Section):
+    path: Text
+    """A JSON Lines file with one prompt a row."""
+    prompt_column: Text = "prompt"
+    """The column that holds the prompt, as text or as chat messages."""
+    shuffle: bool = True
+    """Take the rows in a fresh seeded order on each pass."""
+    max_prompt_tokens: Count | None = None
+    """Longer prompts are skipped and counted. Default: the models' window less `maxNewTokens`."""
+
+
+class JobSpec(Section):
+    algorithm: Algorithm
+    models: Models
+    data: Data
+    rewards: Annotated[list[Reward], Field(min_length=1, max_length=64)]
+    sampling: Sampling = Sampling()
+    training: Training = Training()
+    workers: Workers = Workers()
+    fusion: Fusion = Fusion()
+
+    @property
+    def reference(self) -> Model | None:
+        """The reference that the job runs, if it runs one."""
+        return (self.models.reference or self.models.actor) if self.algorithm.kl_coefficient else None
+
+    @property
+    def critic(self) -> Model | None:
+        """The critic that the job runs, if it runs one."""
+        return (self.models.critic or self.models.actor) if isinstance(self.algorithm, Ppo) else None
+
+    @model_validator(mode="after")
+    def _check_models(self) -> Self:
+        only_ppo = f"only ppo has a critic, and the algorithm is {self.algorithm.name}"
+        if self.models.critic and not self.critic:
+            raise Contradiction("models.critic", only_ppo)
+        if self.training.critic_learning_rate is not None and not self.critic:
+            raise Contradiction("training.criticLearningRate", only_ppo)
+        if self.models.reference and not self.reference:
+            raise Contradiction("models.reference", "would not be used, as algorithm.klCoefficient is 0")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        algorithm, training = self.algorithm, self.training
+        samples = training.prompts_per_step * algorithm.group_size
+        if samples > MAX_SAMPLES_PER_STEP:
+            raise Contradiction(
+                "training.promptsPerStep", f"gives {samples:,} samples a step; the limit is {MAX_SAMPLES_PER_STEP:,}"
+            )
+        if training.mini_batches > samples:
+            raise Contradiction("training.miniBatches", f"is more than the {samples} samples of a step")
+        if isinstance(algorithm, Reinforce) and samples < 2:
+            raise Contradiction("training.promptsPerStep", "the baseline needs 2 or more samples a step")
+        penalty = algorithm.overlong_penalty if isinstance(algorithm, Grpo) else None
+        if penalty and penalty.buffer_tokens > self.sampling.max_new_tokens:
+            raise Contradiction("algorithm.overlongPenalty.bufferTokens", "is more than sampling.maxNewTokens")
+        return self
+
+
+class Metadata(Section):
+    name: str
+    """Names the job and its default output folder: up to 63 lower-case letters, digits, `-` and `.`."""
+    namespace: str | None = None
+    """Kubernetes metadata; a local run ignores it."""
+    labels: dict[str, str] | None = None
+    """Kubernetes metadata; a local run ignores it."""
+    annotations: dict[str, str] | None = None
+    """Kubernetes metadata; a local run ignores it."""
+
+    @field_validator("name")
+    @classmethod
+    def _check_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?", name):
+            raise ValueError("should be up to 63 lower-case letters, digits, '-' and '.', as Kubernetes requires")
+        return name
+
+
+class RLHFJob(Section):
+    api_version: Literal["rlhfuse.io/v1alpha1"]
+    kind: Literal["RLHFJob"]
+    metadata: Metadata
+    spec: JobSpec

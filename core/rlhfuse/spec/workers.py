@@ -1,0 +1,52 @@
+"""`spec.workers` and `spec.fusion`: where and when work happens. Neither changes what is learned."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rlhfuse.spec.section import Count, Natural, Seconds, Section
+
+MAX_REPLICAS = 1024
+DedicatedReplicas = Annotated[Natural, Field(le=MAX_REPLICAS)]
+
+
+class GenerationWorkers(Section):
+    replicas: DedicatedReplicas = 0
+    """Dedicated generation workers. At 0 the trainer's workers generate."""
+    engine: Literal["torch"] = "torch"
+    """The engine that samples."""
+    max_batch_size: Count = 256
+    """Most samples that a worker decodes at once, in whole groups. Free memory may lower it."""
+
+
+class RewardWorkers(Section):
+    replicas: DedicatedReplicas = 0
+    """Dedicated workers for rewards, the reference and the critic's values. At 0 the trainer's workers score."""
+
+
+class TrainerWorkers(Section):
+    replicas: Annotated[Count, Field(le=MAX_REPLICAS)] = 1
+    """Data-parallel trainers, each with a whole copy of the trained models."""
+    backend: Literal["torch"] = "torch"
+    """The back end that trains."""
+    pipeline_parallel: Literal[1] = 1
+    """Pipeline stages of a model."""
+    tensor_parallel: Literal[1] = 1
+    """Ranks that share each matrix."""
+
+
+class Workers(Section):
+    generation: GenerationWorkers = GenerationWorkers()
+    reward: RewardWorkers = RewardWorkers()
+    trainer: TrainerWorkers = TrainerWorkers()
+    health_deadline_seconds: Seconds = 60
+    """A worker that answers no health check for this long has failed."""
+    call_deadline_seconds: Seconds = 21_600
+    """Longest that a worker may take over one stage of a step, or over loading its models."""
+
+
+class Fusion(Section):
+    inter_stage: bool = True
+    """Score finished groups on free workers while others still decode. `false`: a barrier after generation."""
+    intra_stage: bool = True
+    """Interleave the actor's and the critic's pipelines. With one pipeline stage there is nothing to interleave."""
