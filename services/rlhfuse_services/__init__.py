@@ -1,0 +1,1 @@
+"""The processes of a job: the coordinator, and workers that host services."""

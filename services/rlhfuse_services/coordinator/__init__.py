@@ -1,0 +1,1 @@
+"""The one training loop, and the run's folder. Runs without torch."""

@@ -1,0 +1,24 @@
+import argparse
+import asyncio
+import signal
+import sys
+from pathlib import Path
+
+from rlhfuse.errors import exit_status
+from rlhfuse.local.lifeline import Lifeline
+from rlhfuse.spec.job import RLHFJob
+from rlhfuse_services.coordinator.job import run_job
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Trains the RLHFJob that standard input holds as JSON.")
+    parser.add_argument("--output", type=Path, required=True, help="the run's folder")
+    parser.add_argument("--workers", nargs="+", required=True, help="addresses, in the order of the job's topology")
+    arguments = parser.parse_args()
+    Lifeline()
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # asyncio unwinds on SIGINT
+    asyncio.run(run_job(RLHFJob.model_validate_json(sys.stdin.buffer.read()), arguments.output, arguments.workers))
+    return 0
+
+
+sys.exit(exit_status(main))

@@ -1,0 +1,123 @@
+"""A job's workers, and the calls that the coordinator makes to several of them at once."""
+
+import asyncio
+import json
+from collections.abc import Coroutine, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from google.protobuf.empty_pb2 import Empty
+
+from rlhfuse.data.rows import Prompt
+from rlhfuse.planning.topology import Role, plan_workers
+from rlhfuse.spec.job import JobSpec
+from rlhfuse_proto.v1 import trainer_pb2, weights_pb2, worker_pb2
+from rlhfuse_services.coordinator.updates import Outcome, Update, share_out
+from rlhfuse_services.wire.codec import encode_group
+from rlhfuse_services.wire.peer import Peer
+
+Result = TypeVar("Result")
+
+
+async def concurrently(
+    work: Iterable[Coroutine[Any, Any, Result]], watching: Iterable[Coroutine[Any, Any, None]] = ()
+) -> list[Result]:
+    """The first failure, of the work or of a watch, cancels the rest and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            watches = [group.create_task(watch) for watch in watching]
+            tasks = [group.create_task(part) for part in work]
+            if watches:
+                await asyncio.wait(tasks)
+            for watch in watches:
+                watch.cancel()
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]
+
+
+class Fleet:
+    def __init__(self, spec: JobSpec, addresses: Sequence[str]) -> None:
+        self._spec = spec
+        plans = zip(plan_workers(spec.workers), addresses, strict=True)
+        self.workers = [Peer(plan, address, spec.workers) for plan, address in plans]
+        self._trainers = self.having(Role.TRAINER)
+        self._lead = self._trainers[0]
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await concurrently(worker.channel.close(None) for worker in self.workers)
+
+    def having(self, role: Role) -> list[Peer]:
+        return [worker for worker in self.workers if role in worker.roles]
+
+    def health_watches(self) -> list[Coroutine[Any, Any, None]]:
+        return [worker.watch_health() for worker in self.workers]
+
+    async def start(self, columns: Sequence[str]) -> tuple[int, list[str]]:
+        """Returns the context window that all the language models have, and the devices in use."""
+        spec_json = self._spec.model_dump_json()
+        answers = await concurrently(
+            w.call(w.worker.Start, worker_pb2.StartRequest(spec_json=spec_json, roles=w.roles, data_columns=columns))
+            for w in self.workers
+        )
+        if len(self._trainers) > 1:
+            await self._join_trainers()
+        window = min(answer.context_window for answer in answers if answer.context_window)
+        return window, sorted({answer.device for answer in answers})
+
+    async def encode(self, prompts: Sequence[Prompt]) -> Sequence[worker_pb2.EncodedPrompt]:
+        request = worker_pb2.EncodeRequest(prompts_json=map(json.dumps, prompts))
+        return (await self._lead.call(self._lead.worker.Encode, request)).prompts
+
+    async def update(self, update: Update, learning_rate_share: float) -> Outcome:
+        if not update.groups:
+            return Outcome()
+        shares = zip(self._trainers, share_out(update.groups, len(self._trainers)), strict=True)
+        totals = await concurrently(
+            trainer.call(trainer.trainer.Accumulate, (encode_group(replace(group, row_json="")) for group in share))
+            for trainer, share in shares
+            if share
+        )
+        request = trainer_pb2.ApplyRequest(denominator=update.denominator, learning_rate_share=learning_rate_share)
+        answers = await concurrently(trainer.call(trainer.trainer.Apply, request) for trainer in self._trainers)
+        return Outcome(totals, dict(answers[0].gradient_norms))
+
+    async def publish(self, version: int) -> None:
+        """Names the trainers' weights `version`, and brings every other worker to them."""
+        request = trainer_pb2.PublishRequest(version=version)
+        await concurrently(trainer.call(trainer.trainer.Publish, request) for trainer in self._trainers)
+        others = [worker for worker in self.workers if Role.TRAINER not in worker.roles]
+        sources = [self._trainers[index % len(self._trainers)].address for index in range(len(others))]
+        await concurrently(
+            worker.call(worker.weights.Pull, weights_pb2.PullRequest(source=source, version=version))
+            for worker, source in zip(others, sources, strict=True)
+        )
+
+    async def busy_seconds(self) -> float:
+        answers = await concurrently(w.call(w.worker.Status, worker_pb2.StatusRequest()) for w in self.workers)
+        return sum(answer.busy_seconds for answer in answers)
+
+    async def save_checkpoint(self, folder: Path) -> None:
+        await self._lead.call(self._lead.trainer.SaveCheckpoint, trainer_pb2.Folder(path=str(folder)))
+
+    async def load_checkpoint(self, folder: Path, step: int) -> None:
+        request = trainer_pb2.Folder(path=str(folder))
+        await concurrently(trainer.call(trainer.trainer.LoadCheckpoint, request) for trainer in self._trainers)
+        await self.publish(version=step)
+
+    async def export(self, folder: Path) -> None:
+        await self._lead.call(self._lead.trainer.Export, trainer_pb2.Folder(path=str(folder)))
+
+    async def _join_trainers(self) -> None:
+        port = (await self._lead.call(self._lead.trainer.OpenRendezvous, Empty())).port
+        host, replicas = self._lead.address.rpartition(":")[0], len(self._trainers)
+        await concurrently(
+            trainer.call(
+                trainer.trainer.Join, trainer_pb2.JoinRequest(host=host, port=port, rank=rank, replicas=replicas)
+            )
+            for rank, trainer in enumerate(self._trainers)
+        )

@@ -1,0 +1,55 @@
+"""Shows a run's progress: a live bar on a terminal, and a plain line per step anywhere else."""
+
+import contextlib
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+from statistics import fmean
+
+from rich import progress
+from rich.console import Console
+
+from rlhfuse_services.coordinator.metrics import MetricsLine
+
+_RECENT_STEPS = 20
+
+
+class Progress:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.BarColumn(bar_width=12),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("first step", total=steps)
+
+    @contextlib.contextmanager
+    def live(self, steps_done: int) -> Iterator[None]:
+        self._bar.update(self._task, completed=steps_done)
+        with self._bar if self._console.is_interactive else contextlib.nullcontext():
+            yield
+
+    def say(self, text: str) -> None:
+        # An error's text may quote a completion, and a terminal would obey the control codes in it.
+        self._console.print("".join(character if character.isprintable() else " " for character in text))
+
+    def show(self, line: MetricsLine) -> None:
+        self._recent_seconds.append(line["step_seconds"])
+        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - line["step"])))
+        reward, kl = ("-" if line[name] is None else f"{line[name]:.4g}" for name in ("reward_mean", "kl"))
+        rate = line["completion_tokens"] / line["step_seconds"]
+        text = f"step {line['step']}/{self._steps}  reward {reward}  KL {kl}  {rate:,.0f} tokens/s  {left} left"
+        if self._console.is_interactive:
+            self._bar.update(self._task, completed=line["step"], description=text)
+        else:
+            self.say(text)
+        if line["skipped_updates"]:
+            self.say(
+                f"step {line['step']}: {line['skipped_updates']} update(s) skipped, "
+                "for having no samples to train on or a gradient that is not finite"
+            )

@@ -1,0 +1,65 @@
+"""The prompts of each step. All that the run can reach are encoded first, so that a bad row shows before training."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from itertools import islice
+from typing import Self
+
+from rlhfuse.data.order import row_order
+from rlhfuse.data.rows import Prompt, Row
+from rlhfuse.errors import UserError
+from rlhfuse.spec.algorithm import Grpo
+from rlhfuse.spec.job import JobSpec
+from rlhfuse_proto.v1.worker_pb2 import EncodedPrompt
+from rlhfuse_services.samples import Group, TokenIds
+from rlhfuse_services.wire.codec import decode_ids
+
+Encoder = Callable[[Sequence[Prompt]], Awaitable[Sequence[EncodedPrompt]]]
+
+_ROWS_PER_CALL = 16  # rows of the largest size still fit one message
+
+
+class PromptFeed:
+    def __init__(self, spec: JobSpec, rows: Sequence[Row], usable: dict[int, TokenIds], rows_taken: int) -> None:
+        self._rows, self._usable = rows, usable
+        self._order = row_order(len(rows), shuffle=spec.data.shuffle, seed=spec.training.seed, start=rows_taken)
+        self.rows_taken = rows_taken
+
+    @classmethod
+    async def prepare(cls, spec: JobSpec, rows: Sequence[Row], window: int, encode: Encoder, rows_taken: int) -> Self:
+        limit, algorithm = _longest_prompt(spec, window), spec.algorithm
+        dynamic = algorithm.dynamic_sampling if isinstance(algorithm, Grpo) else None
+        needed = spec.training.steps * spec.training.prompts_per_step * (dynamic.max_rounds if dynamic else 1)
+        first_pass = islice(row_order(len(rows), shuffle=spec.data.shuffle, seed=spec.training.seed), len(rows))
+        usable: dict[int, TokenIds] = {}
+        while indices := list(islice(first_pass, min(_ROWS_PER_CALL, needed - len(usable)))):
+            for index, encoded in zip(indices, await encode([rows[i].prompt for i in indices]), strict=True):
+                if encoded.failure:
+                    raise UserError(f"{spec.data.path}, line {rows[index].line}: {encoded.failure}")
+                if len(ids := decode_ids(encoded.ids)) <= limit:
+                    usable[index] = ids
+        if not usable:
+            raise UserError(
+                f"{spec.data.path}: every prompt is longer than the {limit} tokens that "
+                f"spec.sampling.maxNewTokens and spec.data.maxPromptTokens leave of the models' window of {window}"
+            )
+        return cls(spec, rows, usable, rows_taken)
+
+    def take(self, count: int, first_index: int) -> tuple[list[Group], int]:
+        """The next groups, and how many rows were passed over for being too long."""
+        groups: list[Group] = []
+        taken_before = self.rows_taken
+        while len(groups) < count:
+            index = next(self._order)
+            self.rows_taken += 1
+            if index in self._usable:
+                row_json = json.dumps({"prompt": self._rows[index].prompt, "columns": self._rows[index].columns})
+                groups.append(Group(first_index + len(groups), index, self._usable[index], row_json))
+        return groups, self.rows_taken - taken_before - count
+
+
+def _longest_prompt(spec: JobSpec, window: int) -> int:
+    room = window - spec.sampling.max_new_tokens
+    if room < 1:
+        raise UserError(f"spec.sampling.maxNewTokens: leaves no room for a prompt in the models' window of {window}")
+    return min(room, spec.data.max_prompt_tokens or room)

@@ -1,0 +1,1 @@
+"""Sampling completions: the generation service and the embedded engine."""

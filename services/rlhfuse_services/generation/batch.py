@@ -1,0 +1,90 @@
+"""Which samples are decoding, and where each lies in the cache. Touches no tensor."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from rlhfuse_services.samples import Group
+
+Item = TypeVar("Item")
+
+
+@dataclass(eq=False)
+class Decoding:
+    """A sample that is not finished."""
+
+    group: Group
+    member: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def next_input(self) -> int:
+        return self.token_ids[-1] if self.token_ids else int(self.group.prompt_ids[-1])
+
+
+class Capacity(NamedTuple):
+    slots: int
+    """Samples at once."""
+    rows: int
+    """Prompts at once."""
+    prefix_tokens: int
+    completion_tokens: int
+
+
+class Move(NamedTuple):
+    source: int
+    target: int
+
+
+def fit_capacity(waiting: Collection[Sequence[Decoding]], new_tokens: int, most_samples: int, tokens: int) -> Capacity:
+    """The largest cache of at most `tokens` that the waiting groups can use, and at least enough for one group."""
+    members = max(map(len, waiting))
+    prefix_tokens = max(len(cohort[0].group.prompt_ids) - 1 for cohort in waiting)
+    # Spare rows let new groups in while the stragglers of earlier ones still hold their prompts.
+    rows_per_group = min(members, 2)
+    affordable = tokens // (members * new_tokens + rows_per_group * prefix_tokens)
+    groups = max(1, min(len(waiting), most_samples // members, affordable))
+    return Capacity(groups * members, min(len(waiting), groups * rows_per_group), prefix_tokens, new_tokens)
+
+
+@dataclass
+class Batch:
+    """Slots and rows stay dense, so that attention reads the front of the cache as one tensor."""
+
+    capacity: Capacity
+    slots: list[Decoding] = field(default_factory=list)
+    rows: list[Group] = field(default_factory=list)
+
+    def admit(self, waiting: deque[list[Decoding]]) -> list[Group]:
+        """Takes whole groups from the front of the queue while they fit, and returns them."""
+        rows_before = len(self.rows)
+        while waiting and self._has_room(waiting[0]):
+            cohort = waiting.popleft()
+            self.rows.append(cohort[0].group)
+            self.slots.extend(cohort)
+        return self.rows[rows_before:]
+
+    def remove(self, leaving: Collection[Decoding]) -> tuple[list[Move], list[Move]]:
+        """Returns the moves of slots and of rows that close the gaps."""
+        slot_moves = _compact(self.slots, set(leaving))
+        return slot_moves, _compact(self.rows, set(self.rows) - {decoding.group for decoding in self.slots})
+
+    def _has_room(self, cohort: Sequence[Decoding]) -> bool:
+        return (
+            len(self.rows) < self.capacity.rows
+            and len(self.slots) + len(cohort) <= self.capacity.slots
+            and len(cohort[0].group.prompt_ids) - 1 <= self.capacity.prefix_tokens
+        )
+
+
+def _compact(items: list[Item], leaving: set[Item]) -> list[Move]:
+    staying = len(items) - len(leaving)
+    gaps = [index for index in range(staying) if items[index] in leaving]
+    beyond = [index for index in range(staying, len(items)) if items[index] not in leaving]
+    moves = [Move(source, target) for source, target in zip(beyond, gaps, strict=True)]
+    for source, target in moves:
+        items[target] = items[source]
+    del items[staying:]
+    return moves

@@ -1,0 +1,20 @@
+"""What the generation service needs from an engine."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from rlhfuse_services.samples import Group, Sample
+
+
+class Engine(Protocol):
+    def submit(self, groups: Sequence[Group], step: int, weight_version: int) -> None:
+        """Queues every member of each group. Refuses any version but that of its weights."""
+
+    def advance(self) -> list[tuple[Group, Sample]]:
+        """Decodes one token for each running sample, and returns those that finished."""
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def clear(self) -> None:
+        """Drops unfinished samples, and frees all that depends on the weights."""

@@ -1,0 +1,84 @@
+"""A worker's device, and the one thread on which its services take turns to use it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, ParamSpec, Self, TypeVar
+
+import psutil
+import torch
+
+from rlhfuse.errors import JobError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Device:
+    def __init__(self, place: torch.device, dtype: torch.dtype = torch.float32, sharers: int = 1) -> None:
+        self.place = place
+        self.dtype = dtype
+        """What matrix products run in. Trained weights are float32 whatever this is."""
+        self.busy_seconds = 0.0
+        self._sharers = sharers
+        # One thread, because each thread that calls torch gets its own OpenMP team, and teams fight for the cores.
+        self._thread = ThreadPoolExecutor(1, "device", initializer=self._claim)
+
+    @classmethod
+    def pick(cls, local_index: int, local_count: int) -> Self:
+        """The device of one among the `local_count` workers of a machine."""
+        if not torch.cuda.is_available():
+            return cls(torch.device("cpu"), sharers=local_count)
+        gpus = torch.cuda.device_count()
+        place = torch.device("cuda", local_index % gpus)
+        has_bfloat16 = torch.cuda.get_device_capability(place)[0] >= 8
+        return cls(place, torch.bfloat16 if has_bfloat16 else torch.float32, -(-local_count // gpus))
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.place.type == "cuda"
+
+    def token_budget(self, requested: int | None) -> int:
+        return requested or (4096 if self.is_gpu else 1024)
+
+    def free_bytes(self) -> int:
+        if not self.is_gpu:
+            return psutil.virtual_memory().available // self._sharers
+        reusable = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+        return torch.cuda.mem_get_info(self.place)[0] // self._sharers + reusable
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.place)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.place.type, torch.bfloat16, enabled=self.dtype is torch.bfloat16)
+
+    def run(self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        def timed() -> Result:
+            began = time.perf_counter()
+            try:
+                return work(*args, **kwargs)
+            except torch.OutOfMemoryError as error:
+                raise JobError(
+                    f"out of memory on {self.place}; lower spec.training.microBatchTokens or "
+                    f"spec.workers.generation.maxBatchSize ({error!s:.200})"
+                ) from None
+            finally:
+                self.busy_seconds += time.perf_counter() - began
+
+        return self._thread.submit(timed).result()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Inside `run`: time spent waiting for other workers, which is not work."""
+        began = time.perf_counter()
+        yield
+        self.busy_seconds -= time.perf_counter() - began
+
+    def _claim(self) -> None:
+        if self.is_gpu:
+            torch.cuda.set_device(self.place)
+        elif self._sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self._sharers))

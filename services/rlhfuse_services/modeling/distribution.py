@@ -1,0 +1,47 @@
+"""The distribution that a manifest samples from. Sampler, reference and trainer all take it from here."""
+
+import torch
+from torch import Tensor
+
+from rlhfuse.spec.training import Sampling
+
+_NUCLEUS_GUESS = 256
+
+
+def shape_logits(logits: Tensor, sampling: Sampling, sampled: Tensor | None = None) -> Tensor:
+    """Applies temperature, top-k and top-p to [rows, vocabulary].
+
+    A `sampled` token is never cut: other weights than those that drew it may rank it just outside.
+    """
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    if sampling.top_k is None and sampling.top_p == 1:
+        return logits
+    is_cut = logits < _lowest_kept(logits.detach(), sampling)
+    if sampled is not None:
+        is_cut.scatter_(1, sampled[:, None], False)
+    return logits.masked_fill(is_cut, -torch.inf)
+
+
+def _lowest_kept(logits: Tensor, sampling: Sampling) -> Tensor:
+    vocabulary = logits.shape[1]
+    if sampling.top_k is not None:
+        best = logits.topk(min(sampling.top_k, vocabulary)).values
+        return best[:, -1:] if sampling.top_p == 1 else _nucleus_edge(best, best.softmax(1), sampling.top_p)
+    # Sorting the whole vocabulary is slow, and most rows' nucleus lies within their first few tokens.
+    total = logits.logsumexp(1, keepdim=True)
+    edges = torch.empty_like(total)
+    rows = torch.arange(len(logits), device=logits.device)
+    count = _NUCLEUS_GUESS
+    while len(rows):
+        best = logits[rows].topk(min(count, vocabulary)).values
+        shares = (best - total[rows]).exp()
+        edges[rows] = _nucleus_edge(best, shares, sampling.top_p)
+        rows = rows[shares.sum(1) < sampling.top_p] if count < vocabulary else rows[:0]
+        count *= 16
+    return edges
+
+
+def _nucleus_edge(descending: Tensor, shares: Tensor, top_p: float) -> Tensor:
+    last = (shares.cumsum(1) < top_p).sum(1, keepdim=True).clamp(max=descending.shape[1] - 1)
+    return descending.gather(1, last)

@@ -1,0 +1,80 @@
+"""Loads models and tokenizers, and refuses those that would run but give a wrong result."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+
+from rlhfuse.errors import UserError
+from rlhfuse.model_config import check_language_model, read_config
+from rlhfuse.seeds import Purpose, random_stream
+from rlhfuse.spec.training import Sampling
+from rlhfuse_services.modeling.attention import IMPLEMENTATION
+from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.models import Critic, Policy
+
+_VALUE_HEAD = "score.weight"
+
+
+@contextmanager
+def _blaming(field: str, path: str) -> Iterator[None]:
+    # A damaged or partial model folder raises whatever the library that reads the bad file raises.
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"{field}: cannot load {path}: {error!s:.600}") from None
+
+
+def load_tokenizer(path: str, field: str) -> Any:
+    with _blaming(field, path):
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    # Without tokenizer files, transformers builds one that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{field}: {path} holds no tokenizer")
+    return tokenizer
+
+
+def load_module(
+    kind: Any, path: str, field: str, device: Device, may_lack: Collection[str] = (), **options: Any
+) -> tuple[PreTrainedModel, set[str]]:
+    """The model in float32 without dropout, and the names of the weights that its files did not hold."""
+    with _blaming(field, path):
+        module, report = kind.from_pretrained(
+            path, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+        )
+    lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if unexpected := sorted(lacking.difference(may_lack)):
+        raise UserError(f"{field}: {path} lacks weights, which would be random: {', '.join(unexpected[:5])}")
+    for tensor in module.parameters():
+        # Weights come mapped from their file, which may be unaligned, or be replaced while the job runs.
+        tensor.data = tensor.data.to(device.place, copy=True)
+    return module.to(device.place).eval(), lacking
+
+
+def load_policy(path: str, field: str, device: Device, sampling: Sampling) -> Policy:
+    check_language_model(read_config(path, field), path, field)
+    module, _ = load_module(AutoModelForCausalLM, path, field, device, attn_implementation=IMPLEMENTATION)
+    return Policy(module, device, sampling)
+
+
+def load_critic(path: str, field: str, device: Device, seed: int) -> Critic:
+    check_language_model(read_config(path, field), path, field)
+    options = {"attn_implementation": IMPLEMENTATION, "num_labels": 1, "ignore_mismatched_sizes": True}
+    module, lacking = load_module(AutoModelForSequenceClassification, path, field, device, [_VALUE_HEAD], **options)
+    if lacking:
+        head = module.get_parameter(_VALUE_HEAD)
+        # Small, so that the first values are near 0 whatever the scale of the hidden states.
+        draws = random_stream(seed, Purpose.VALUE_HEAD).normal(0, 1 / head.numel(), tuple(head.shape))
+        head.data = device.tensor(draws, torch.float32)
+    return Critic(module, device)
+
+
+def freeze(policy: Policy) -> Policy:
+    """Stores the matrices in the type that autocast would give them, since nothing will update them."""
+    embeddings = [module.weight for module in policy.module.modules() if isinstance(module, torch.nn.Embedding)]
+    for tensor in policy.module.requires_grad_(False).parameters():
+        if tensor.dim() == 2 and all(tensor is not embedding for embedding in embeddings):
+            tensor.data = tensor.data.to(policy.device.dtype)
+    return policy

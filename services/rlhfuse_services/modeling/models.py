@@ -1,0 +1,64 @@
+"""The two kinds of language model in a job. Both give one number for each completion token."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhfuse.spec.training import Sampling
+from rlhfuse_services.modeling.attention import Attention, soft_cap
+from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.distribution import shape_logits
+from rlhfuse_services.modeling.kernels import fit_kernels
+
+
+class TokenModel(ABC):
+    def __init__(self, module: PreTrainedModel, device: Device) -> None:
+        self.module = module
+        self.device = device
+        self.config: Any = module.config
+        self.kernels = fit_kernels(module, device)
+
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        with self.device.autocast():
+            outputs = self.module.base_model(
+                input_ids=token_ids[None], position_ids=positions[None], use_cache=False, rlhfuse_attention=attention
+            )
+        hidden: Tensor = outputs.last_hidden_state.squeeze(0)
+        return hidden
+
+    def chunks(self, rows: int) -> Iterator[slice]:
+        """Even runs of rows for `token_outputs`, so that a whole pack's logits never exist at once."""
+        most_rows = max(1, (1 << 27 if self.device.is_gpu else 1 << 24) // self.config.vocab_size)
+        size = -(-rows // -(-rows // most_rows))
+        return (slice(start, start + size) for start in range(0, rows, size))
+
+    @abstractmethod
+    def token_outputs(self, hidden: Tensor, next_ids: Tensor) -> Tensor:
+        """A float32 for each row: what the model says of the token that follows."""
+
+
+class Policy(TokenModel):
+    """An actor or a reference. Its outputs are log-probabilities."""
+
+    def __init__(self, module: PreTrainedModel, device: Device, sampling: Sampling) -> None:
+        super().__init__(module, device)
+        self.sampling = sampling
+        self._softcap = getattr(self.config, "final_logit_softcapping", None)
+
+    def logits(self, hidden: Tensor, sampled: Tensor | None = None) -> Tensor:
+        with self.device.autocast():
+            logits = self.module.get_output_embeddings()(hidden)
+        return shape_logits(soft_cap(logits.float(), self._softcap), self.sampling, sampled)
+
+    def token_outputs(self, hidden: Tensor, next_ids: Tensor) -> Tensor:
+        return self.logits(hidden, next_ids).log_softmax(1).gather(1, next_ids[:, None]).squeeze(1)
+
+
+class Critic(TokenModel):
+    """Its outputs are the values of the states before each token."""
+
+    def token_outputs(self, hidden: Tensor, next_ids: Tensor) -> Tensor:
+        return hidden.float() @ self.module.get_parameter("score.weight").squeeze(0)

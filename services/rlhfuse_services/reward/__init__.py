@@ -1,0 +1,1 @@
+"""Scoring samples: rewards, the reference and the critic's values."""

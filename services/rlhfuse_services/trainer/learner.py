@@ -1,0 +1,80 @@
+"""One trained model, with its gradient and its optimizer."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rlhfuse.spec.training import Training
+from rlhfuse_services.modeling.models import TokenModel
+from rlhfuse_services.modeling.packing import forward_packs
+from rlhfuse_services.samples import Group
+from rlhfuse_services.trainer.losses import Targets
+from rlhfuse_services.trainer.replicas import Replicas
+from rlhfuse_services.weights.versioned import Versioned
+
+
+class Learner:
+    def __init__(self, weights: Versioned[TokenModel], training: Training, peak_learning_rate: float) -> None:
+        self.weights, self._training, self._peak_learning_rate = weights, training, peak_learning_rate
+        self._parameters = dict(weights.model.module.named_parameters())
+        # One buffer holds every gradient, so that summing over replicas, scaling and zeroing are one call each.
+        sizes = [parameter.numel() for parameter in self._parameters.values()]
+        self._gradient = torch.zeros(sum(sizes), device=weights.model.device.place)
+        for parameter, part in zip(self._parameters.values(), self._gradient.split(sizes), strict=True):
+            parameter.grad = part.view_as(parameter)
+        self._optimizer = _create_optimizer(list(self._parameters.values()), training)
+
+    def accumulate(self, groups: Sequence[Group], summed_loss: Callable[[Tensor, Targets], Tensor]) -> None:
+        model = self.weights.model
+        for pack in forward_packs(model, groups, model.device.token_budget(self._training.micro_batch_tokens)):
+            targets = Targets.of(pack.samples, model.device)
+            # The loss is per token, so each chunk's logits go through their backward pass at once and are freed.
+            hidden = pack.hidden.detach().requires_grad_()
+            for rows in model.chunks(len(hidden)):
+                summed_loss(model.token_outputs(hidden[rows], pack.next_ids[rows]), targets[rows]).backward()
+            pack.hidden.backward(hidden.grad)
+
+    def apply(self, replicas: Replicas, denominator: float, learning_rate_share: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing is changed."""
+        replicas.sum(self._gradient)
+        norm = _norm(self._gradient) / denominator
+        if math.isfinite(norm):
+            limit = self._training.max_grad_norm
+            self._gradient.mul_((min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / denominator)
+            for group in self._optimizer.param_groups:
+                group["lr"] = self._peak_learning_rate * learning_rate_share
+            self._optimizer.step()
+        self._gradient.zero_()
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a resume needs, named by parameter so that any layout can read them."""
+        state = {}
+        for name, parameter in self._parameters.items():
+            state[f"{self.weights.name}/weights/{name}"] = parameter.detach()
+            for kind, tensor in self._optimizer.state[parameter].items():
+                state[f"{self.weights.name}/{kind}/{name}"] = tensor
+        return state
+
+
+def _norm(flat: Tensor) -> float:
+    # In pieces: one float32 sum over a whole model loses digits, and which it loses depends on the thread count.
+    return float(torch.stack([piece.norm() for piece in flat.split(1 << 18)]).double().norm())
+
+
+def _create_optimizer(parameters: Sequence[torch.nn.Parameter], training: Training) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [tensor for tensor in parameters if tensor.dim() > 1], "weight_decay": training.weight_decay},
+        {"params": [tensor for tensor in parameters if tensor.dim() <= 1], "weight_decay": 0.0},
+    ]
+    if training.optimizer == "sgd":
+        return torch.optim.SGD(groups, fused=True)
+    betas = (training.adam_beta1, training.adam_beta2)
+    optimizer = torch.optim.AdamW(groups, betas=betas, eps=training.adam_epsilon, fused=True)
+    # Made now rather than at the first step: a checkpoint loads into them, and too little memory shows at once.
+    for tensor in parameters:
+        moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
+    return optimizer

@@ -1,0 +1,1 @@
+"""Versioned weights, and their way from worker to worker."""

@@ -1,0 +1,1 @@
+"""gRPC: encoding messages, calling workers, and guarding servers."""

@@ -1,0 +1,135 @@
+"""Builds the services for a worker's roles. Services in one worker share one copy of each model."""
+
+import sys
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import grpc
+import transformers
+from huggingface_hub.utils.tqdm import enable_progress_bars
+
+from rlhfuse.data.rows import Prompt
+from rlhfuse.errors import UserError
+from rlhfuse.planning.topology import Role
+from rlhfuse.spec.job import JobSpec
+from rlhfuse.spec.rewards import ModelReward, PythonReward
+from rlhfuse_proto.v1.generation_pb2_grpc import add_GenerationServicer_to_server
+from rlhfuse_proto.v1.reward_pb2_grpc import add_RewardServicer_to_server
+from rlhfuse_proto.v1.trainer_pb2_grpc import add_TrainerServicer_to_server
+from rlhfuse_proto.v1.weights_pb2_grpc import add_WeightsServicer_to_server
+from rlhfuse_services.generation.service import GenerationService
+from rlhfuse_services.generation.torch_engine import TorchEngine
+from rlhfuse_services.modeling import loading
+from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.models import Critic, Policy, TokenModel
+from rlhfuse_services.modeling.text import encode_prompt
+from rlhfuse_services.reward.model_reward import ModelRewardSource
+from rlhfuse_services.reward.python_reward import PythonRewardSource
+from rlhfuse_services.reward.service import RewardService
+from rlhfuse_services.reward.source import RewardSource
+from rlhfuse_services.trainer.replicas import Replicas
+from rlhfuse_services.trainer.service import TrainerService
+from rlhfuse_services.trainer.torch_backend import TorchBackend
+from rlhfuse_services.weights.service import WeightsService
+from rlhfuse_services.weights.versioned import Versioned
+
+_ACTOR = "spec.models.actor.path"
+
+
+class Assembly:
+    def __init__(self, spec: JobSpec, local_index: int, local_count: int) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        if sys.stderr.isatty():
+            enable_progress_bars()  # downloads only
+        self._spec = spec
+        self.device = Device.pick(local_index, local_count)
+        self._trained: list[Versioned[TokenModel]] = []
+        self._windows: list[int] = []
+
+    @property
+    def context_window(self) -> int:
+        """The smallest among the language models that this worker runs; 0 if it runs none."""
+        return min(self._windows, default=0)
+
+    def add_services(self, server: grpc.Server, roles: Collection[Role], columns: Collection[str], host: str) -> None:
+        # Rewards first: a mistake in a user's function then shows before the large models load.
+        if Role.REWARD in roles:
+            add_RewardServicer_to_server(self._reward_service(columns), server)
+        if Role.GENERATION in roles:
+            engine = TorchEngine(self._actor, self._stop_ids(), self._spec)
+            add_GenerationServicer_to_server(GenerationService(engine, self.device), server)
+        if Role.TRAINER in roles:
+            replicas = Replicas(self.device, host, self._spec.workers.call_deadline_seconds)
+            backend = TorchBackend(self._spec, self._actor, self._critic, self._tokenizer, replicas)
+            add_TrainerServicer_to_server(TrainerService(backend, replicas, self.device), server)
+        add_WeightsServicer_to_server(WeightsService(self._trained), server)
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        ids = encode_prompt(self._tokenizer, prompt)
+        if not ids:
+            raise ValueError("the prompt has no tokens")
+        if max(ids) >= self._actor.model.config.vocab_size:
+            raise ValueError(f"the tokenizer gives the id {max(ids)}, for which the actor has no embedding")
+        return ids
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return loading.load_tokenizer(self._spec.models.actor.path, _ACTOR)
+
+    @cached_property
+    def _actor(self) -> Versioned[Policy]:
+        policy = loading.load_policy(self._spec.models.actor.path, _ACTOR, self.device, self._spec.sampling)
+        self._admit(policy, self._spec.models.actor.path, _ACTOR)
+        self._trained.append(actor := Versioned("actor", policy))
+        return actor
+
+    @cached_property
+    def _critic(self) -> Versioned[Critic] | None:
+        if not self._spec.critic:
+            return None
+        path, field = self._spec.critic.path, "spec.models.critic.path" if self._spec.models.critic else _ACTOR
+        model = loading.load_critic(path, field, self.device, self._spec.training.seed)
+        self._admit(model, path, field)
+        self._trained.append(critic := Versioned("critic", model))
+        return critic
+
+    def _reference(self) -> Policy | None:
+        if not self._spec.reference:
+            return None
+        path, field = self._spec.reference.path, "spec.models.reference.path" if self._spec.models.reference else _ACTOR
+        policy = loading.load_policy(path, field, self.device, self._spec.sampling)
+        self._admit(policy, path, field)
+        return loading.freeze(policy)
+
+    def _admit(self, model: TokenModel, path: str, field: str) -> None:
+        """Every language model reads the actor's token ids."""
+        self._windows.append(model.config.max_position_embeddings)
+        actor = self._spec.models.actor.path
+        if path == actor:
+            return
+        theirs = loading.load_tokenizer(path, field).get_vocab()
+        if not self._tokenizer.get_vocab().items() <= theirs.items():
+            raise UserError(f"{field}: {path} reads the actor's token ids, and its tokenizer is not the actor's")
+        if model.config.vocab_size < (needed := transformers.AutoConfig.from_pretrained(actor).vocab_size):
+            raise UserError(f"{field}: {path} has {model.config.vocab_size} embeddings; the actor samples {needed} ids")
+
+    def _stop_ids(self) -> list[int]:
+        generation: Any = self._actor.model.module.generation_config
+        for ids in (generation.eos_token_id, self._actor.model.config.eos_token_id, self._tokenizer.eos_token_id):
+            if ids is not None:
+                return [ids] if isinstance(ids, int) else list(ids)
+        return []
+
+    def _reward_service(self, columns: Collection[str]) -> RewardService:
+        budget = self.device.token_budget(self._spec.training.micro_batch_tokens)
+        sources: dict[int, RewardSource] = {}
+        for index, reward in sorted(enumerate(self._spec.rewards), key=lambda pair: isinstance(pair[1], ModelReward)):
+            field = f"spec.rewards[{index}]"
+            if isinstance(reward, PythonReward):
+                sources[index] = PythonRewardSource(reward, field, columns)
+            else:
+                sources[index] = ModelRewardSource(reward, field, self.device, budget)
+        in_order = [sources[index] for index in sorted(sources)]
+        return RewardService(in_order, self._tokenizer, self._reference(), self._critic, budget)

@@ -1,0 +1,61 @@
+"""The Worker gRPC service. It answers health checks from the first moment, before torch is imported."""
+
+import importlib
+import json
+from typing import TYPE_CHECKING
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from rlhfuse.errors import JobError
+from rlhfuse.planning.topology import Role
+from rlhfuse.spec.job import JobSpec
+from rlhfuse_proto.v1 import worker_pb2 as messages
+from rlhfuse_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from rlhfuse_services.wire.codec import encode_ids
+from rlhfuse_services.wire.server import create_server
+from rlhfuse_services.wire.settings import job_token
+
+if TYPE_CHECKING:
+    from rlhfuse_services.worker.assembly import Assembly
+
+
+class Host(WorkerServicer):
+    def __init__(self, listen_host: str, local_index: int, local_count: int) -> None:
+        self._listen_host, self._place = listen_host, (local_index, local_count)
+        self._assembly: Assembly | None = None
+        self._server = create_server(job_token())
+        health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self._server)
+        add_WorkerServicer_to_server(self, self._server)
+        self.port = self._server.add_insecure_port(f"{listen_host}:0")
+        self._server.start()
+
+    def serve(self) -> None:
+        importlib.import_module("rlhfuse_services.worker.assembly")  # while the coordinator checks the data
+        self._server.wait_for_termination()
+
+    def Start(self, request: messages.StartRequest, context: grpc.ServicerContext) -> messages.StartResponse:
+        from rlhfuse_services.worker.assembly import Assembly
+
+        assembly = Assembly(JobSpec.model_validate_json(request.spec_json), *self._place)
+        roles = {Role(role) for role in request.roles}
+        assembly.device.run(assembly.add_services, self._server, roles, request.data_columns, self._listen_host)
+        self._assembly = assembly
+        return messages.StartResponse(context_window=assembly.context_window, device=str(assembly.device.place))
+
+    def Encode(self, request: messages.EncodeRequest, context: grpc.ServicerContext) -> messages.EncodeResponse:
+        assembly, response = self._started(), messages.EncodeResponse()
+        for prompt in request.prompts_json:
+            try:
+                response.prompts.add(ids=encode_ids(assembly.encode_prompt(json.loads(prompt))))
+            except Exception as error:  # a chat template is a program, and may raise anything
+                response.prompts.add(failure=str(error)[:500] or type(error).__name__)
+        return response
+
+    def Status(self, request: messages.StatusRequest, context: grpc.ServicerContext) -> messages.StatusResponse:
+        return messages.StatusResponse(busy_seconds=self._started().device.busy_seconds)
+
+    def _started(self) -> "Assembly":
+        if not self._assembly:
+            raise JobError("the worker has not been started")
+        return self._assembly
