@@ -1,0 +1,120 @@
+"""Runs one GRPO manifest on rlhfuse and then on TRL, on the CPU, and prints them side by side."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+
+from arithmetic import Work, matrix_rate
+from rlhfuse.errors import JobError, UserError, exit_status
+from rlhfuse.planning.topology import ALLOCATOR_ENVIRONMENT
+from rlhfuse.spec.job import JobSpec
+from rlhfuse.spec.loading import load_job
+
+REWARD_WINDOW = 5
+
+
+@dataclass(frozen=True)
+class Run:
+    steps: list[dict[str, float]]
+    peak_bytes: int
+
+    def mean(self, name: str, steps: slice = slice(None)) -> float:
+        return fmean(step[name] for step in self.steps[steps])
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.mean("completion_tokens") / self.mean("step_seconds")
+
+
+def resident_bytes(root: psutil.Process) -> int:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(process.memory_info().rss for process in [root, *root.children(recursive=True)])
+    return 0
+
+
+def measure(command: list[str]) -> Run:
+    environment = os.environ | ALLOCATOR_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen([sys.executable, *command, "--output", folder], env=environment, stdout=log, stderr=log)
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, resident_bytes(process))
+            time.sleep(0.25)
+        if process.returncode:
+            log.seek(0)
+            raise JobError(f"{' '.join(command)} ended with status {process.returncode}:\n{log.read()[-3000:]}")
+        return Run([json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()], peak)
+
+
+def run_trl(job: list[str], micro_batch: int) -> Run:
+    return measure([str(Path(__file__).with_name("trl_side.py")), *job, "--micro-batch", str(micro_batch)])
+
+
+def best_micro_batch(job: list[str], samples: int) -> int:
+    """Times one step at each size that divides the batch, from the smallest, until a size is clearly slower."""
+    seconds: dict[int, float] = {}
+    for size in (size for size in range(1, samples + 1) if samples % size == 0):
+        seconds[size] = run_trl([*job, "--set", "training.steps=1"], size).mean("step_seconds")
+        print(f"TRL with micro-batches of {size}: {seconds[size]:.1f} s for the first step", flush=True)
+        if seconds[size] > 1.02 * min(seconds.values()):
+            break
+    return min(seconds, key=lambda size: seconds[size])
+
+
+def column(run: Run, operations_per_step: float, rate: float) -> dict[str, str]:
+    stages = ("generation", "scoring", "training")
+    return {
+        "completion tokens a second": f"{run.tokens_per_second:.1f}",
+        "completion tokens a step": f"{run.mean('completion_tokens'):.0f}",
+        "seconds a step": f"{run.mean('step_seconds'):.2f}",
+        **{f"  {stage}": f"{run.mean(f'{stage}_seconds'):.2f}" for stage in stages},
+        "peak memory, GB": f"{run.peak_bytes / 1e9:.2f}",
+        "share of the matrix rate": f"{operations_per_step / rate / run.mean('step_seconds'):.0%}",
+        f"reward, first {REWARD_WINDOW} steps": f"{run.mean('reward_mean', slice(REWARD_WINDOW)):.3f}",
+        f"reward, last {REWARD_WINDOW} steps": f"{run.mean('reward_mean', slice(-REWARD_WINDOW, None)):.3f}",
+    }
+
+
+def report(spec: JobSpec, ours: Run, theirs: Run, micro_batch: int) -> None:
+    work, rate = Work.of(spec), matrix_rate()
+    prompts = work.per_prompt_token * ours.mean("prompt_tokens")
+    left, right = (
+        column(run, prompts + work.per_completion_token * run.mean("completion_tokens"), rate) for run in (ours, theirs)
+    )
+    print(f"{'':28}{'rlhfuse':>10}{'TRL':>10}")
+    for name in left:
+        print(f"{name:28}{left[name]:>10}{right[name]:>10}")
+    print(f"rlhfuse is {ours.tokens_per_second / theirs.tokens_per_second:.2f}x TRL over {len(ours.steps)} steps")
+    print(f"TRL {version('trl')} with micro-batches of {micro_batch}; matrix rate {rate / 1e9:.0f} GFLOP/s")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", type=Path)
+    parser.add_argument("--set", action="append", default=[], metavar="FIELD=VALUE")
+    parser.add_argument("--trl-micro-batch", type=int, help="samples in TRL's micro-batch (default: found by trial)")
+    arguments = parser.parse_args()
+    spec = load_job(arguments.manifest, arguments.set).spec
+    if spec.algorithm.name != "grpo" or spec.training.mini_batches * spec.training.epochs != 1:
+        raise UserError("the comparison is for grpo with one update a step")
+    job = [str(arguments.manifest), *(f"--set={override}" for override in arguments.set)]
+    samples = spec.training.prompts_per_step * spec.algorithm.group_size
+
+    ours = measure(["-m", "rlhfuse", "run", *job])
+    micro_batch = arguments.trl_micro_batch or best_micro_batch(job, samples)
+    report(spec, ours, run_trl(job, micro_batch), micro_batch)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

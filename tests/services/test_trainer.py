@@ -1,0 +1,109 @@
+import pytest
+import torch
+
+import making
+import plain
+import tiny
+from rlhfuse.errors import JobError
+from rlhfuse_services.modeling.loading import load_policy
+from rlhfuse_services.modeling.models import TokenModel
+from rlhfuse_services.trainer.replicas import Replicas
+from rlhfuse_services.trainer.torch_backend import TorchBackend
+from rlhfuse_services.weights import versioned
+
+
+def start(path, device, **training):
+    spec = making.spec(
+        path, algorithm={"klCoefficient": 0}, training={"optimizer": "sgd", "learningRate": 0.1} | training
+    )
+    actor = versioned.Versioned("actor", load_policy(path, "", device, spec.sampling))
+    return TorchBackend(spec, actor, None, tiny.tokenizer(), Replicas(device, "127.0.0.1", 60)), actor
+
+
+def weights(actor):
+    return {name: tensor.cpu().clone() for name, tensor in actor.model.module.state_dict().items()}
+
+
+@pytest.mark.parametrize("budget", [1, 100])
+def test_the_loss_is_a_mean_over_tokens_and_a_zero_gradient_costs_no_pass(actor_path, device, budget):
+    backend, actor = start(actor_path, device, microBatchTokens=budget, maxGradNorm=None)
+    rows = []
+    actor.model.module.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
+    group = making.group([making.sample([9], advantages=(-1,)), making.sample([5] * 9, advantages=(0,) * 9)])
+    totals = backend.accumulate([group])
+    backend.apply(denominator=10, learning_rate_share=1)
+
+    oracle = plain.load(actor_path)
+    (plain.logprobs(oracle, group.prompt_ids, [9]).sum() / 10).backward()
+    torch.optim.SGD(oracle.parameters(), lr=0.1).step()
+    assert (totals.policy_loss / 10, rows) == (0.1, [1])
+    torch.testing.assert_close(weights(actor), oracle.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_chunks_of_logits_give_the_same_update(actor_path, device, monkeypatch):
+    def trained():
+        backend, actor = start(actor_path, device)
+        backend.accumulate([making.group([making.sample(range(5, 12), advantages=tuple(range(-3, 4)))])])
+        backend.apply(denominator=7, learning_rate_share=1)
+        return weights(actor)
+
+    whole = trained()
+    monkeypatch.setattr(TokenModel, "chunks", lambda _, rows: [slice(at, at + 2) for at in range(0, rows, 2)])
+    torch.testing.assert_close(trained(), whole, atol=1e-6, rtol=0)
+
+
+def test_the_gap_to_the_sampler_is_measured(actor_path, device):
+    exact = plain.logprobs(plain.load(actor_path), (0, 4, 5), [5, 6]).detach()
+    sample = making.sample(logprobs=tuple((exact + torch.tensor([0, 0.25])).tolist()), advantages=(1, 1))
+    assert start(actor_path, device)[0].accumulate([making.group([sample])]).logprob_gap == pytest.approx(
+        0.25, abs=1e-4
+    )
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(actor_path, device):
+    backend, actor = start(actor_path, device, optimizer="adamw")
+    before = weights(actor)
+    backend.accumulate([making.group([making.sample(advantages=(torch.nan, 1))])])
+    assert not backend.apply(denominator=2, learning_rate_share=1)["actor"] < torch.inf
+    assert backend.apply(denominator=2, learning_rate_share=1) == {"actor": 0}
+    torch.testing.assert_close(weights(actor), before, atol=0, rtol=0)
+
+
+def test_stale_samples_are_refused(actor_path, device):
+    backend, _ = start(actor_path, device)
+    backend.publish(2)
+    with pytest.raises(JobError, match="weight version 1 reached a trainer at version 2"):
+        backend.accumulate([making.group([making.sample(weight_version=1)])])
+
+
+def test_a_damaged_checkpoint_is_named(actor_path, device, tmp_path):
+    backend, _ = start(actor_path, device)
+    backend.save_checkpoint(tmp_path)
+    next(tmp_path.glob("*.distcp")).write_bytes(b"cut short")
+    with pytest.raises(JobError, match="cannot load the checkpoint"):
+        backend.load_checkpoint(tmp_path)
+
+
+def test_export_survives_a_generation_config_that_transformers_would_not_save(device, tmp_path):
+    path = tiny.save(tmp_path / "actor")
+    (tmp_path / "actor" / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [1, 2]}')
+    start(path, device)[0].export(tmp_path / "out")
+    assert plain.load(tmp_path / "out").generation_config.eos_token_id == [1, 2]
+
+
+def test_weights_arrive_whole_or_not_at_all(actor_path, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(versioned, "CHUNK_ELEMENTS", 100)
+    source, target = start(tiny.save(tmp_path, seed=1), device)[1], start(actor_path, device)[1]
+    source.publish(1)
+    chunks = list(source.send(1))
+    assert "lm_head.weight" not in {chunk.name for chunk in chunks}
+
+    for damaged in (chunks[:-1], chunks[:3] + chunks[4:], chunks[:2] + chunks[1:]):
+        with pytest.raises(JobError, match=r"came without|have no place"):
+            target.receive(damaged, 1)
+        assert target.version == 0
+        with pytest.raises(JobError, match="partly updated"):
+            target.at(0)
+    target.receive(chunks, 1)
+    torch.testing.assert_close(weights(target), weights(source), atol=0, rtol=0)
+    assert target.at(1).module.lm_head.weight is target.model.module.model.embed_tokens.weight
