@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel
 
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.rewards import ModelReward
-from rlhfuse_services.modeling.kernels import HAS_ONEDNN, onednn_linear
+from rlhfuse_services.modeling.linear import HAS_ONEDNN, onednn_linear
 
 _SIZE = 1024
 

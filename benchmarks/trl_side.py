@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from rlhfuse.data.order import row_order
-from rlhfuse.data.rows import Row, read_rows
+from rlhfuse.data.rows import Row, column_names, read_rows
 from rlhfuse.reward_function import Completion, RewardFunction
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.loading import load_job
@@ -35,7 +35,7 @@ def trl_reward(reward: Reward, rows: list[Row]) -> Callable[..., Any]:
     source = (
         ModelRewardSource(reward, "reward", device, device.token_budget(None))
         if isinstance(reward, ModelReward)
-        else RewardFunction(reward, "reward", rows[0].columns)
+        else RewardFunction(reward, "reward", column_names(rows))
     )
 
     def score(row: list[int], completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float | None]:

@@ -16,7 +16,7 @@ import psutil
 
 from arithmetic import Work, matrix_rate
 from rlhfuse.errors import JobError, UserError, exit_status
-from rlhfuse.planning.topology import ALLOCATOR_ENVIRONMENT
+from rlhfuse.planning.topology import MEMORY_ENVIRONMENT
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.loading import load_job
 
@@ -43,7 +43,7 @@ def resident_bytes(root: psutil.Process) -> int:
 
 
 def measure(command: list[str]) -> Run:
-    environment = os.environ | ALLOCATOR_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | MEMORY_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen([sys.executable, *command, "--output", folder], env=environment, stdout=log, stderr=log)
         peak = 0

@@ -23,7 +23,7 @@ def _validate(arguments: argparse.Namespace) -> int:
 
     spec = load_job(arguments.manifest, arguments.set).spec
     rows = read_rows(spec.data)
-    check_models(spec)
+    check_models(spec, rows)
     check_reward_functions(spec, rows)
     samples = spec.training.prompts_per_step * spec.algorithm.group_size
     print(

@@ -1,5 +1,6 @@
-"""What can be learned about a model from its config.json alone, before any weights are fetched."""
+"""What can be learned about a model from its small files, before any weights are fetched."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,24 @@ _UNSUPPORTED_SETTINGS = ("add_cross_attention", "quantization_config", "use_bidi
 _BATCH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 
+def _read(path: str, name: str) -> bytes:
+    return (Path(path, name) if Path(path).is_absolute() else Path(hf_hub_download(path, name))).read_bytes()
+
+
+def has_chat_template(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        if json.loads(_read(path, "tokenizer_config.json")).get("chat_template"):
+            return True
+    with contextlib.suppress(OSError):
+        return bool(_read(path, "chat_template.jinja"))
+    return False
+
+
 def read_config(path: str, field: str) -> dict[str, Any]:
-    is_folder = Path(path).is_absolute()
-    if is_folder and not Path(path).is_dir():
+    if Path(path).is_absolute() and not Path(path).is_dir():
         raise UserError(f"{field}: there is no folder {path}")
     try:
-        file = Path(path, "config.json") if is_folder else Path(hf_hub_download(path, "config.json"))
-        config = json.loads(file.read_bytes())
+        config = json.loads(_read(path, "config.json"))
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
         raise UserError(
             f"{field}: '{path}' is neither a folder beside the manifest nor a model that the hub will serve. "

@@ -2,18 +2,35 @@
 
 from collections.abc import Sequence
 
-from rlhfuse.data.rows import Row
-from rlhfuse.model_config import check_language_model, read_config, reward_output
+from rlhfuse.data.rows import Row, column_names
+from rlhfuse.errors import UserError
+from rlhfuse.model_config import check_language_model, has_chat_template, read_config, reward_output
 from rlhfuse.reward_function import RewardFunction
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.rewards import ModelReward, PythonReward
 
 
-def check_models(spec: JobSpec) -> None:
+def longest_prompt(spec: JobSpec, window: int) -> int:
+    room = window - spec.sampling.max_new_tokens
+    if room < 1:
+        raise UserError(f"spec.sampling.maxNewTokens: leaves no room for a prompt in the models' window of {window}")
+    return min(room, spec.data.max_prompt_tokens or room)
+
+
+def check_models(spec: JobSpec, rows: Sequence[Row]) -> None:
     for role, model in spec.models:
         if model:
             field = f"spec.models.{role}.path"
-            check_language_model(read_config(model.path, field), model.path, field)
+            config = read_config(model.path, field)
+            check_language_model(config, model.path, field)
+            if window := config.get("n_positions") or config.get("max_position_embeddings"):
+                longest_prompt(spec, window)
+    chat = next((row for row in rows if not isinstance(row.prompt, str)), None)
+    if chat and not has_chat_template(spec.models.actor.path):
+        raise UserError(
+            f"{spec.data.path}, line {chat.line}: the prompt is a list of messages, "
+            f"and {spec.models.actor.path} has no chat template; give prompts as text, or use a chat model"
+        )
     for index, reward in enumerate(spec.rewards):
         if isinstance(reward, ModelReward):
             field = f"spec.rewards[{index}]"
@@ -24,4 +41,4 @@ def check_reward_functions(spec: JobSpec, rows: Sequence[Row]) -> None:
     """Imports the user's code. A run leaves this to its reward workers."""
     for index, reward in enumerate(spec.rewards):
         if isinstance(reward, PythonReward):
-            RewardFunction(reward, f"spec.rewards[{index}]", rows[0].columns)
+            RewardFunction(reward, f"spec.rewards[{index}]", column_names(rows))

@@ -39,6 +39,7 @@ class RewardFunction:
     def __init__(self, reward: PythonReward, field: str, columns: Collection[str]) -> None:
         self._name = f"{field}.function: {reward.default_name}"
         self._function = _load_function(reward, f"{field}.function")
+        self._columns = columns
         self._parameters = inspect.signature(self._function).parameters
         self._is_verl = "solution_str" in self._parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
@@ -53,7 +54,7 @@ class RewardFunction:
         if self._is_verl:
             results = self._call_all([_verl_arguments(completion) for completion in batch])
             return [self._number(r["score"] if isinstance(r, dict) and "score" in r else r) for r in results]
-        (results,) = self._call_all([_trl_arguments(batch)])
+        (results,) = self._call_all([_trl_arguments(batch, self._columns)])
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple):
             raise UserError(f"{self._name} should return a list of rewards, and returned {results!r:.80}")
@@ -91,16 +92,10 @@ class RewardFunction:
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def describe_failure(error: BaseException) -> str:
+def describe_failure(error: BaseException, source: str) -> str:
     """The exception, and the innermost line of the user's own file that led to it."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(("<", str(Path(__file__).parents[0]), str(Path(asyncio.__file__).parent)))
-    ]
-    own = [frame for frame in frames if "rlhfuse_services" not in frame.filename]
-    lines = [frame for frame in own if frame.filename == own[0].filename]
-    place = f" ({lines[-1].filename}, line {lines[-1].lineno})" if lines else ""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
+    place = f" ({source}, line {lines[-1]})" if lines else ""
     return f"{type(error).__name__}: {error!s:.300}{place}"
 
 
@@ -108,8 +103,8 @@ async def _gather(awaitables: Sequence[Any]) -> list[Any]:
     return await asyncio.gather(*awaitables)
 
 
-def _trl_arguments(batch: Sequence[Completion]) -> dict[str, Any]:
-    return {name: [completion.columns[name] for completion in batch] for name in batch[0].columns} | {
+def _trl_arguments(batch: Sequence[Completion], columns: Collection[str]) -> dict[str, Any]:
+    return {name: [completion.columns.get(name) for completion in batch] for name in columns} | {
         "prompts": [completion.prompt for completion in batch],
         "completions": [completion.reply for completion in batch],
         "completion_ids": [completion.token_ids for completion in batch],
@@ -147,7 +142,7 @@ def _load_function(reward: PythonReward, field: str) -> Callable[..., Any]:
     try:
         module = _import(reward.source)
     except (Exception, SystemExit) as error:
-        raise UserError(f"{field}: importing {reward.source} raised {describe_failure(error)}") from None
+        raise UserError(f"{field}: importing {reward.source} raised {describe_failure(error, reward.source)}") from None
     functions: dict[str, Callable[..., Any]] = dict(inspect.getmembers(module, callable))
     if reward.default_name not in functions:
         hint = f"; {suggest(reward.default_name, functions)}" if functions else ""

@@ -27,7 +27,7 @@ def test_trl_functions_get_lists_by_keyword(load, keyword):
     assert (completion_ids, columns) == ([[1], [2, 3]], {{"level": [1, None]}})
     return [0.5, None]
 """
-    batch = [Completion("so", {"level": 1}, "yes", [1]), Completion(CHAT, {"level": None}, "no", [2, 3])]
+    batch = [Completion("so", {"level": 1}, "yes", [1]), Completion(CHAT, {}, "no", [2, 3])]
     assert load(code, ["level"])(batch) == [0.5, None]
 
 

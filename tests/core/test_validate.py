@@ -74,6 +74,8 @@ def test_examples_parse(manifest):
         ("models.actor.path=./nowhere", "spec.models.actor.path: there is no folder"),
         ("models.actor.path=no/such-model", "spec.models.actor.path: 'no/such-model' is neither a folder"),
         ("models.actor.path=not a name", "spec.models.actor.path: 'not a name' is neither a folder"),
+        ("sampling.maxNewTokens=96", "spec.sampling.maxNewTokens: leaves no room for a prompt"),
+        ('data.path="a\\0"', "holds a path that cannot be followed"),
         ("rewards.3.weight=1", "'3' is not an index into a list of 1"),
         ("training.steps.x=1", "lies inside a value that has no fields"),
         ("training.steps", "should look like training.steps=3"),
@@ -121,6 +123,12 @@ def test_a_reward_model_needs_a_classifier_and_its_label(refusal, tmp_path, acto
     assert "did you mean 'POSITIVE'" in refusal("rewards=[{type: model, path: ., label: positive}]")
 
 
+def test_chat_rows_need_a_chat_template(refusal, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": [{"role": "user", "content": "a"}]}')
+    assert "line 2: the prompt is a list of messages" in refusal("models.actor.path=.")
+
+
 def test_overrides_are_typed_and_paths_follow_the_manifest(job, tmp_path):
     overrides = ["spec.training.learningRate=1e-6", "rewards[0].weight=2", "workers.trainer.replicas=2"]
     spec = load_job(job.manifest, overrides).spec
@@ -138,7 +146,7 @@ def test_overrides_are_typed_and_paths_follow_the_manifest(job, tmp_path):
         (b'{"prompt": ""}', "the prompt is empty"),
         (b'{"prompt": [{"role": "user"}]}', "message 1 of the prompt should have"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b"[" * 100_000, "the row is nested too deeply"),
+        (b"[" * 100_000, "not valid JSON (recursion limit exceeded)"),
         (b"x" * (MAX_ROW_CHARACTERS + 1), "the row is longer than"),
     ],
     ids=lambda value: value[:20],
@@ -152,4 +160,4 @@ def test_rows_as_people_save_them(tmp_path):
     file = tmp_path / "prompts.jsonl"
     file.write_bytes('\ufeff{"Prompt": "café\u2028"}\r\n\r\n  \r\n{"prompt": "b", "answer": 1}'.encode())
     rows = [(row.line, row.prompt, row.columns) for row in read_rows(Data(path=str(file)))]
-    assert rows == [(1, "café\u2028", {"answer": None}), (4, "b", {"answer": 1})]
+    assert rows == [(1, "café\u2028", {}), (4, "b", {"answer": 1})]

@@ -10,7 +10,7 @@ import plain
 import tiny
 from rlhfuse.errors import UserError
 from rlhfuse.spec.training import Sampling
-from rlhfuse_services.modeling import attention
+from rlhfuse_services.modeling import linear, packed_attention
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.distribution import shape_logits
 from rlhfuse_services.modeling.loading import freeze, load_critic, load_policy, load_tokenizer
@@ -28,7 +28,8 @@ def uneven_groups():
 
 @pytest.mark.parametrize("budget", [1, 16, 1000])
 def test_logprobs_and_gradients_equal_transformers(family_path, device, budget, monkeypatch):
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 8)
+    monkeypatch.setattr(packed_attention, "_QUERY_BLOCK", 8)
+    monkeypatch.setattr(linear, "_TILE_ELEMENTS", 700)
     policy, oracle = load_policy(family_path, "", device, Sampling(temperature=0.8)), plain.load(family_path)
     groups = uneven_groups()
     found = evaluate(policy, groups, budget)
@@ -68,6 +69,15 @@ def test_bfloat16_compute_keeps_float32_weights_and_a_matching_reference(family_
     for pack in forward_packs(actor, groups, 16):
         actor.token_outputs(pack.hidden, pack.next_ids).sum().backward()
     assert {(tensor.dtype, tensor.grad.dtype) for tensor in actor.module.parameters()} == {(torch.float32,) * 2}
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_a_reference_is_narrowed_only_where_nothing_is_lost(family, stored, device, tmp_path):
+    path, groups = tiny.save(tmp_path, family, dtype=stored), uneven_groups()
+    actor, reference = load_policy(path, "", device, Sampling()), freeze(load_policy(path, "", device, Sampling()))
+    assert {tensor.dtype for tensor in reference.module.parameters()} == {torch.float32, stored}
+    np.testing.assert_equal(evaluate(reference, groups, 16), evaluate(actor, groups, 16))
 
 
 def test_a_new_value_head_follows_the_seed(family_path, device):

@@ -1,10 +1,13 @@
 """Reads a JSON Lines file of prompts, and names the line of anything wrong with it."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import from_json
 
 from rlhfuse.errors import UserError, suggest
 from rlhfuse.spec.job import Data
@@ -19,7 +22,7 @@ class Row:
     line: int
     prompt: Prompt
     columns: dict[str, Any]
-    """Everything but the prompt. Every row of a file has the same keys."""
+    """Everything but the prompt."""
 
 
 def read_rows(data: Data) -> list[Row]:
@@ -34,11 +37,12 @@ def read_rows(data: Data) -> list[Row]:
         raise UserError(f"spec.data.path: cannot read {data.path}: {error.strerror}") from None
     if not rows:
         raise UserError(f"spec.data.path: {data.path} has no rows")
-    names = dict.fromkeys(name for row in rows for name in row.columns)
-    for row in rows:
-        if len(row.columns) < len(names):
-            row.columns.update(names | row.columns)
     return rows
+
+
+def column_names(rows: Iterable[Row]) -> list[str]:
+    """Those that any row has."""
+    return list(dict.fromkeys(name for row in rows for name in row.columns))
 
 
 def _parse_row(text: str, line: int, data: Data) -> Row:
@@ -56,14 +60,11 @@ def _parse_object(text: str) -> dict[str, Any]:
         raise ValueError(f"the row is longer than {MAX_ROW_CHARACTERS:,} characters")
     expected = "the file should be JSON Lines, with one object on each line"
     try:
-        text.encode()
-        columns = json.loads(text)
+        columns = from_json(text.encode())
     except UnicodeEncodeError:
         raise ValueError(f"not UTF-8 text; {expected}, saved as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON at column {error.pos + 1} ({error.msg}); {expected}") from None
-    except RecursionError:
-        raise ValueError("the row is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"not valid JSON ({str(error).partition(' at line')[0]}); {expected}") from None
     if not isinstance(columns, dict):
         raise ValueError(f"not a JSON object; {expected}")
     return columns

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from rlhfuse.errors import JobError, UserError
 from rlhfuse.local.process import LocalProcess
-from rlhfuse.planning.topology import ALLOCATOR_ENVIRONMENT, TOKEN_VARIABLE, plan_workers
+from rlhfuse.planning.topology import MEMORY_ENVIRONMENT, TOKEN_VARIABLE, plan_workers
 from rlhfuse.spec.job import RLHFJob
 
 LOOPBACK = "127.0.0.1"
+MAX_LOCAL_WORKERS = 32
 _TRAIN_EXTRA = ("torch", "transformers", "grpc", "grpc_health", "psutil", "rich")
 
 
@@ -24,6 +25,8 @@ def run_locally(job: RLHFJob, output: Path) -> int:
     if missing := [name for name in _TRAIN_EXTRA if not find_spec(name)]:
         raise UserError(f"training needs {', '.join(missing)}: install rlhfuse with its [train] extra")
     plans = plan_workers(job.spec.workers)
+    if len(plans) > MAX_LOCAL_WORKERS:
+        raise UserError(f"spec.workers: asks for {len(plans)} workers; a local run starts {MAX_LOCAL_WORKERS} at most")
     environment = _environment()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -48,7 +51,7 @@ def run_locally(job: RLHFJob, output: Path) -> int:
 
 def _environment() -> dict[str, str]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    defaults = {**ALLOCATOR_ENVIRONMENT, "GRPC_VERBOSITY": "NONE"}
+    defaults = {**MEMORY_ENVIRONMENT, "GRPC_VERBOSITY": "NONE", "PYTHONUNBUFFERED": "1"}
     fixed = {TOKEN_VARIABLE: secrets.token_hex(32), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return {**defaults, **os.environ, **fixed}
 

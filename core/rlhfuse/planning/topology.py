@@ -8,7 +8,14 @@ from rlhfuse.spec.workers import Workers
 TOKEN_VARIABLE = "RLHFUSE_TOKEN"
 
 # By default glibc returns large blocks to the kernel, and every tensor then pays to fault its pages in again.
-ALLOCATOR_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_ARENA_MAX": "1"}
+# Its caches of small blocks are off because they pin the gaps between tensors, which then cannot merge.
+_MALLOC = {"mmap_max": 0, "trim_threshold": 1 << 40, "arena_max": 1, "hugetlb": 1, "tcache_count": 0, "mxfast": 0}
+MEMORY_ENVIRONMENT = {
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
+    # oneDNN keeps a kernel for each matrix shape, in two caches, and the shape of a pack seldom comes again.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
+}
 
 
 class Role(StrEnum):

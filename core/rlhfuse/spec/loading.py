@@ -23,7 +23,10 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> RLHFJob:
         job = RLHFJob.model_validate(document)
     except ValidationError as error:
         raise UserError("\n  ".join([f"{path} is not a valid RLHFJob", *describe(error)])) from None
-    return _anchor_paths(job, path.absolute().parent)
+    try:
+        return _anchor_paths(job, path.absolute().parent)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"{path} holds a path that cannot be followed: {error!s:.300}") from None
 
 
 def _parse(source: bytes | str, origin: str) -> list[Any]:

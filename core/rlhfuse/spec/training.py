@@ -50,7 +50,7 @@ class Training(Section):
     max_grad_norm: Positive | None = 1.0
     """Each model's gradient is clipped to this norm. `null`: no clipping."""
     micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass: it sets memory use, never the result. Default: 1,024 on a CPU, 4,096 on a GPU."""
+    """Tokens in one forward pass: it sets memory use, never the result. Default: 512 on a CPU, 4,096 on a GPU."""
     checkpoint_every: Count = 10
     """Steps between checkpoints."""
     seed: Natural = 0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlhfuse.data.rows import Row, read_rows
+from rlhfuse.data.rows import Row, column_names, read_rows
 from rlhfuse.errors import JobError
 from rlhfuse.preflight import check_models
 from rlhfuse.spec.job import RLHFJob
@@ -17,7 +17,7 @@ from rlhfuse_services.coordinator.run_folder import RunFolder
 
 async def run_job(job: RLHFJob, output: Path, addresses: Sequence[str]) -> None:
     rows = read_rows(job.spec.data)
-    check_models(job.spec)
+    check_models(job.spec, rows)
     try:
         with RunFolder.claim(output, job, rows) as folder:
             async with Fleet(job.spec, addresses) as fleet:
@@ -31,7 +31,7 @@ async def _train(job: RLHFJob, rows: Sequence[Row], folder: RunFolder, fleet: Fl
     checkpoints = Checkpoints(folder.path / "checkpoints")
     position = checkpoints.latest()
     progress.say(f"{job.metadata.name}: loading models on {len(fleet.workers)} worker(s)")
-    window, devices = await fleet.start(list(rows[0].columns))
+    window, devices = await fleet.start(column_names(rows))
     prompts = await PromptFeed.prepare(spec, rows, window, fleet.encode, position.rows_taken)
     if position.step:
         await fleet.load_checkpoint(checkpoints.folder(position.step), position.step)

@@ -8,6 +8,7 @@ from typing import Self
 from rlhfuse.data.order import row_order
 from rlhfuse.data.rows import Prompt, Row
 from rlhfuse.errors import UserError
+from rlhfuse.preflight import longest_prompt
 from rlhfuse.spec.algorithm import Grpo
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1.worker_pb2 import EncodedPrompt
@@ -27,7 +28,7 @@ class PromptFeed:
 
     @classmethod
     async def prepare(cls, spec: JobSpec, rows: Sequence[Row], window: int, encode: Encoder, rows_taken: int) -> Self:
-        limit, algorithm = _longest_prompt(spec, window), spec.algorithm
+        limit, algorithm = longest_prompt(spec, window), spec.algorithm
         dynamic = algorithm.dynamic_sampling if isinstance(algorithm, Grpo) else None
         needed = spec.training.steps * spec.training.prompts_per_step * (dynamic.max_rounds if dynamic else 1)
         first_pass = islice(row_order(len(rows), shuffle=spec.data.shuffle, seed=spec.training.seed), len(rows))
@@ -56,10 +57,3 @@ class PromptFeed:
                 row_json = json.dumps({"prompt": self._rows[index].prompt, "columns": self._rows[index].columns})
                 groups.append(Group(first_index + len(groups), index, self._usable[index], row_json))
         return groups, self.rows_taken - taken_before - count
-
-
-def _longest_prompt(spec: JobSpec, window: int) -> int:
-    room = window - spec.sampling.max_new_tokens
-    if room < 1:
-        raise UserError(f"spec.sampling.maxNewTokens: leaves no room for a prompt in the models' window of {window}")
-    return min(room, spec.data.max_prompt_tokens or room)

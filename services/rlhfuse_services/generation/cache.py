@@ -1,12 +1,12 @@
 """The KV cache. It is allocated once for a batch and written in place, and it holds each prompt once."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlhfuse_services.generation.batch import Capacity, Move
-from rlhfuse_services.modeling.attention import Prefix
 from rlhfuse_services.modeling.device import Device
 
 
@@ -26,30 +26,33 @@ class CacheShape(NamedTuple):
         return self.layers * 2 * self.heads * self.width
 
 
+class Shelves:
+    """Keys and values for a number of sequences: one [keys or values, shelf, kv head, position, width] for each layer.
+
+    Layers are apart so that the cache fits into the gaps that training leaves in memory.
+    """
+
+    def __init__(self, shape: CacheShape, shelves: int, tokens: int, device: Device) -> None:
+        size = (2, shelves, shape.heads, tokens, shape.width)
+        # Zeroed, because attention multiplies masked positions by 0, and 0 x NaN is NaN.
+        self.layers = [torch.zeros(size, dtype=device.dtype, device=device.place) for _ in range(shape.layers)]
+
+    def read(self, shelf: int, length: int) -> list[Tensor]:
+        """Views, each [position, keys or values, kv head, width]."""
+        return [layer[:, shelf, :, :length].permute(2, 0, 1, 3) for layer in self.layers]
+
+    def copy(self, shelf: int, length: int) -> list[Tensor]:
+        return [layer.clone() for layer in self.read(shelf, length)]
+
+    def write(self, shelf: int, layers: Sequence[Tensor]) -> None:
+        if layers:
+            torch._foreach_copy_(self.read(shelf, len(layers[0])), list(layers))
+
+    def move(self, move: Move, length: int) -> None:
+        self.write(move.target, self.read(move.source, length))
+
+
 class KvCache:
-    """Both parts are [layer, keys or values, row or slot, kv head, position, width]."""
-
     def __init__(self, shape: CacheShape, capacity: Capacity, device: Device) -> None:
-        def allocate(count: int, tokens: int) -> Tensor:
-            # Zeroed, because attention multiplies masked positions by 0, and 0 x NaN is NaN.
-            size = (shape.layers, 2, count, shape.heads, tokens, shape.width)
-            return torch.zeros(size, dtype=device.dtype, device=device.place)
-
-        self.prefixes = allocate(capacity.rows, capacity.prefix_tokens)
-        self.completions = allocate(capacity.slots, capacity.completion_tokens)
-
-    def store_prefix(self, row: int, prefix: Prefix) -> None:
-        for index, layer in enumerate(prefix.layers):
-            self.prefix(row, prefix.length)[index] = layer.permute(1, 2, 0, 3)
-
-    def prefix(self, row: int, length: int) -> Tensor:
-        return self.prefixes[:, :, row, :, :length]
-
-    def completion(self, slot: int, length: int) -> Tensor:
-        return self.completions[:, :, slot, :, :length]
-
-    def move_prefix(self, move: Move, length: int) -> None:
-        self.prefix(move.target, length).copy_(self.prefix(move.source, length))
-
-    def move_completion(self, move: Move, length: int) -> None:
-        self.completion(move.target, length).copy_(self.completion(move.source, length))
+        self.prefixes = Shelves(shape, capacity.rows, capacity.prefix_tokens, device)
+        self.completions = Shelves(shape, capacity.slots, capacity.completion_tokens, device)

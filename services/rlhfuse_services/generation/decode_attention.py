@@ -19,10 +19,8 @@ class DecodeAttention:
         own_lengths = np.array([len(decoding.token_ids) for decoding in batch.slots])
         self.positions = device.tensor(prefix_lengths + own_lengths)
         self._span = (int(prefix_lengths.max()), int(own_lengths.max()) + 1)
-        slots, heads = len(batch.slots), cache.completions.shape[3]
-        self._prefixes = cache.prefixes[:, :, : len(batch.rows), :, : self._span[0]].flatten(2, 3)
-        self._completions = cache.completions[:, :, :slots, :, : self._span[1]].flatten(2, 3)
-        self._cache = cache.completions
+        slots, heads = len(batch.slots), cache.completions.layers[0].shape[2]
+        self._cache, self._rows = cache, len(batch.rows)
         self._slots, self._own_lengths = device.tensor(np.arange(slots)), device.tensor(own_lengths)
         self._to_slots, self._to_lanes = map(device.tensor, _lanes(batch, heads))
 
@@ -33,9 +31,10 @@ class DecodeAttention:
         self._masks: dict[int | None, Tensor] = {}
 
     def attend(self, queries: Tensor, keys_values: Tensor, layer: LayerRule) -> Tensor:
-        self._cache[layer.number, :, self._slots, :, self._own_lengths] = keys_values
-        prefix_keys, prefix_values = self._prefixes[layer.number]
-        own_keys, own_values = self._completions[layer.number]
+        prefixes, completions = self._cache.prefixes.layers[layer.number], self._cache.completions.layers[layer.number]
+        completions[:, self._slots, :, self._own_lengths] = keys_values
+        prefix_keys, prefix_values = prefixes[:, : self._rows, :, : self._span[0]].flatten(1, 2)
+        own_keys, own_values = completions[:, : len(queries), :, : self._span[1]].flatten(1, 2)
         if layer.window not in self._masks:
             self._masks[layer.window] = distance_mask(self._distances, layer.window, queries.dtype)
 

@@ -31,8 +31,8 @@ class Lifted:
     decoding: Decoding
     step: int
     weight_version: int
-    prefix: Tensor
-    completion: Tensor
+    prefix: list[Tensor]
+    completion: list[Tensor]
 
 
 class TorchEngine:
@@ -85,8 +85,8 @@ class TorchEngine:
         batch, cache = self._running
         slot = [(decoding.group.index, decoding.member) for decoding in batch.slots].index((group_index, member))
         decoding = batch.slots[slot]
-        prefix = cache.prefix(batch.rows.index(decoding.group), prefix_length(decoding.group)).clone()
-        completion = cache.completion(slot, len(decoding.token_ids)).clone()
+        prefix = cache.prefixes.copy(batch.rows.index(decoding.group), prefix_length(decoding.group))
+        completion = cache.completions.copy(slot, len(decoding.token_ids))
         self._remove([decoding], batch, cache)
         return Lifted(decoding, self._step, self._actor.version, prefix, completion)
 
@@ -132,21 +132,21 @@ class TorchEngine:
         budget = self._device.token_budget(self._spec.training.micro_batch_tokens)
         for groups in cut_by_budget(fresh, prefix_length, budget):
             for group, prefix in zip(groups, compute_prefixes(self._policy, groups), strict=True):
-                cache.store_prefix(batch.rows.index(group), prefix)
+                cache.prefixes.write(batch.rows.index(group), prefix.layers)
         for group in admitted:
             if lifted := self._arriving.pop(group, None):
                 slot = [decoding.group for decoding in batch.slots].index(group)
-                cache.prefix(batch.rows.index(group), prefix_length(group)).copy_(lifted.prefix)
-                cache.completion(slot, len(lifted.decoding.token_ids)).copy_(lifted.completion)
+                cache.prefixes.write(batch.rows.index(group), lifted.prefix)
+                cache.completions.write(slot, lifted.completion)
 
     def _remove(self, leaving: Sequence[Decoding], batch: Batch, cache: KvCache) -> None:
         for decoding in leaving:
             del self._noise[decoding]
         slot_moves, row_moves = batch.remove(leaving)
         for move in slot_moves:
-            cache.move_completion(move, len(batch.slots[move.target].token_ids))
+            cache.completions.move(move, len(batch.slots[move.target].token_ids))
         for move in row_moves:
-            cache.move_prefix(move, prefix_length(batch.rows[move.target]))
+            cache.prefixes.move(move, prefix_length(batch.rows[move.target]))
         if not batch.slots:
             self._release()
 

@@ -41,7 +41,7 @@ class Device:
         return self.place.type == "cuda"
 
     def token_budget(self, requested: int | None) -> int:
-        return requested or (4096 if self.is_gpu else 1024)
+        return requested or (4096 if self.is_gpu else 512)
 
     def free_bytes(self) -> int:
         if not self.is_gpu:

@@ -1,5 +1,8 @@
 """The distribution that a manifest samples from. Sampler, reference and trainer all take it from here."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,6 +24,26 @@ def shape_logits(logits: Tensor, sampling: Sampling, sampled: Tensor | None = No
     if sampled is not None:
         is_cut.scatter_(1, sampled[:, None], False)
     return logits.masked_fill(is_cut, -torch.inf)
+
+
+class _PickedLogprobs(torch.autograd.Function):
+    """The backward pass works in the one tensor that was kept, where autograd would make two more of its size."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, picks: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(1)
+        ctx.save_for_backward(logprobs, picks)
+        return logprobs.gather(1, picks)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        logprobs, picks = ctx.saved_tensors
+        return logprobs.exp_().mul_(-gradient).scatter_add_(1, picks, gradient), None
+
+
+def picked_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    apply: Callable[..., Tensor] = _PickedLogprobs.apply
+    return apply(logits, token_ids[:, None]).squeeze(1)
 
 
 def _lowest_kept(logits: Tensor, sampling: Sampling) -> Tensor:

@@ -72,9 +72,11 @@ def load_critic(path: str, field: str, device: Device, seed: int) -> Critic:
 
 
 def freeze(policy: Policy) -> Policy:
-    """Stores the matrices in the type that autocast would give them, since nothing will update them."""
+    """Halves the matrices wherever that changes no result: they hold bfloat16 values, or are rounded to them in use."""
     embeddings = [module.weight for module in policy.module.modules() if isinstance(module, torch.nn.Embedding)]
     for tensor in policy.module.requires_grad_(False).parameters():
         if tensor.dim() == 2 and all(tensor is not embedding for embedding in embeddings):
-            tensor.data = tensor.data.to(policy.device.dtype)
+            narrow = tensor.data.bfloat16()
+            if policy.device.dtype is torch.bfloat16 or torch.equal(narrow.float(), tensor):
+                tensor.data = narrow
     return policy

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.modeling.attention import Attention, soft_cap
 from rlhfuse_services.modeling.device import Device
-from rlhfuse_services.modeling.distribution import shape_logits
+from rlhfuse_services.modeling.distribution import picked_logprobs, shape_logits
 from rlhfuse_services.modeling.kernels import fit_kernels
 
 
@@ -54,7 +54,7 @@ class Policy(TokenModel):
         return shape_logits(soft_cap(logits.float(), self._softcap), self.sampling, sampled)
 
     def token_outputs(self, hidden: Tensor, next_ids: Tensor) -> Tensor:
-        return self.logits(hidden, next_ids).log_softmax(1).gather(1, next_ids[:, None]).squeeze(1)
+        return picked_logprobs(self.logits(hidden, next_ids), next_ids)
 
 
 class Critic(TokenModel):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from rlhfuse.planning.batching import cut_by_budget
-from rlhfuse_services.modeling.attention import PackedAttention, Prefix, Segment
 from rlhfuse_services.modeling.models import TokenModel
+from rlhfuse_services.modeling.packed_attention import PackedAttention, Prefix, Segment
 from rlhfuse_services.samples import Group, PerToken, Sample, TokenIds
 
 
@@ -42,7 +42,7 @@ def forward_packs(model: TokenModel, groups: Sequence[Group], budget: int) -> It
 
     The gradients that reach a prefix are then summed over its packs, and go back through the prompt in one pass.
     """
-    for wave in cut_by_budget(groups, prefix_length, budget):
+    for wave in cut_by_budget(groups, prefix_length, -(-budget // 2)):  # held through all their packs
         computed = compute_prefixes(model, wave)
         shared = [Prefix(p.length, [t.detach().requires_grad_(t.requires_grad) for t in p.layers]) for p in computed]
         members = [(group, prefix, s) for group, prefix in zip(wave, shared, strict=True) for s in group.samples]

@@ -24,8 +24,6 @@ def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
         ids = encode_text(tokenizer, prompt)
         appended_eos = ids[-1:] == [tokenizer.eos_token_id] and not prompt.endswith(tokenizer.eos_token)
         return ids[:-1] if appended_eos else ids
-    if not tokenizer.chat_template:
-        raise ValueError("the prompt is a list of messages, and the actor's tokenizer has no chat template")
     continues = prompt[-1]["role"] == "assistant"
     return encode_messages(tokenizer, prompt, add_generation_prompt=not continues, continue_final_message=continues)
 

@@ -86,4 +86,4 @@ def _serve(connection: Connection, reward: PythonReward, field: str, columns: Co
         except UserError as error:
             connection.send(error)
         except BaseException as error:
-            connection.send(describe_failure(error).encode(errors="replace").decode())
+            connection.send(describe_failure(error, reward.source).encode(errors="replace").decode())

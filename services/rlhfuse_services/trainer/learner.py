@@ -19,15 +19,14 @@ class Learner:
     def __init__(self, weights: Versioned[TokenModel], training: Training, peak_learning_rate: float) -> None:
         self.weights, self._training, self._peak_learning_rate = weights, training, peak_learning_rate
         self._parameters = dict(weights.model.module.named_parameters())
-        # One buffer holds every gradient, so that summing over replicas, scaling and zeroing are one call each.
-        sizes = [parameter.numel() for parameter in self._parameters.values()]
-        self._gradient = torch.zeros(sum(sizes), device=weights.model.device.place)
-        for parameter, part in zip(self._parameters.values(), self._gradient.split(sizes), strict=True):
-            parameter.grad = part.view_as(parameter)
+        for module in weights.model.module.modules():
+            if isinstance(module, torch.nn.Embedding):
+                module.sparse = True  # a pack then adds to the rows that it used, not to the whole vocabulary
         self._optimizer = _create_optimizer(list(self._parameters.values()), training)
 
     def accumulate(self, groups: Sequence[Group], summed_loss: Callable[[Tensor, Targets], Tensor]) -> None:
         model = self.weights.model
+        self._gradients()
         for pack in forward_packs(model, groups, model.device.token_budget(self._training.micro_batch_tokens)):
             targets = Targets.of(pack.samples, model.device)
             # The loss is per token, so each chunk's logits go through their backward pass at once and are freed.
@@ -38,15 +37,16 @@ class Learner:
 
     def apply(self, replicas: Replicas, denominator: float, learning_rate_share: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing is changed."""
-        replicas.sum(self._gradient)
-        norm = _norm(self._gradient) / denominator
+        gradients = self._gradients()
+        replicas.sum(gradients)
+        norm = _norm(gradients) / denominator
         if math.isfinite(norm):
             limit = self._training.max_grad_norm
-            self._gradient.mul_((min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / denominator)
+            torch._foreach_mul_(gradients, (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / denominator)
             for group in self._optimizer.param_groups:
                 group["lr"] = self._peak_learning_rate * learning_rate_share
             self._optimizer.step()
-        self._gradient.zero_()
+        self._optimizer.zero_grad()  # frees their memory for the KV cache
         return norm
 
     def state(self) -> dict[str, Tensor]:
@@ -58,10 +58,20 @@ class Learner:
                 state[f"{self.weights.name}/{kind}/{name}"] = tensor
         return state
 
+    def _gradients(self) -> list[Tensor]:
+        """Dense, and zero until a sample adds to them."""
+        gradients = []
+        for parameter in self._parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        return gradients
 
-def _norm(flat: Tensor) -> float:
-    # In pieces: one float32 sum over a whole model loses digits, and which it loses depends on the thread count.
-    return float(torch.stack([piece.norm() for piece in flat.split(1 << 18)]).double().norm())
+
+def _norm(tensors: Sequence[Tensor]) -> float:
+    # In pieces: one float32 sum over a large matrix loses digits.
+    pieces = [piece for tensor in tensors for piece in tensor.reshape(-1).split(1 << 20)]
+    return float(torch.stack(torch._foreach_norm(pieces)).double().norm())
 
 
 def _create_optimizer(parameters: Sequence[torch.nn.Parameter], training: Training) -> torch.optim.Optimizer:

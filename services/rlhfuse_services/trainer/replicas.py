@@ -1,6 +1,7 @@
 """Data-parallel trainers. They meet once per update, to sum their gradients."""
 
 import socket
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -32,8 +33,9 @@ class Replicas:
         backend = "nccl" if len(gpus - {b""}) == replicas else "gloo"  # NCCL refuses two ranks on one GPU
         distributed.init_process_group(backend, store=store, rank=rank, world_size=replicas, timeout=self._deadline)
 
-    def sum(self, tensor: Tensor) -> None:
+    def sum(self, tensors: Sequence[Tensor]) -> None:
         if distributed.is_initialized():
             with self._device.waiting():
                 distributed.barrier()
-            distributed.all_reduce(tensor)
+            for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                pending.wait()

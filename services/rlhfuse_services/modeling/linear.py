@@ -1,0 +1,107 @@
+"""Matrix products for a model's linear layers.
+
+On x86, float32 products go through oneDNN. torch's default, MKL, does poorly on the few rows of a decode step, and
+reaches half of oneDNN's rate on AMD's AVX-512 cores at any size.
+"""
+
+import platform
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.recompute import recipe_of
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_TYPICAL_DECODE_ROWS = 32
+_TILE_ELEMENTS = 1 << 21
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
+
+
+def _tiles(weight: Tensor) -> list[slice]:
+    """oneDNN copies a weight for each product. Copies of a whole vocabulary matrix would set the peak of memory."""
+    rows = max(1, _TILE_ELEMENTS // weight.shape[1]) if weight.is_contiguous() else len(weight)
+    return [slice(start, start + rows) for start in range(0, len(weight), rows)]
+
+
+def _tiled_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    parts = [onednn_linear(inputs, weight[t].float(), None if bias is None else bias[t]) for t in _tiles(weight)]
+    return torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]
+
+
+def _transposed_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    """`left.T @ right`."""
+    product: Tensor = torch.ops.aten.mkldnn_linear_backward_weights(left.to_mkldnn(), right.to_mkldnn(), like, False)[0]
+    return product
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """Adds the weight's gradient to `.grad` itself, a tile at a time, so that no whole second copy exists."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, parameter: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+        ctx.recipe, ctx.is_transposed = recipe_of(inputs), is_transposed
+        ctx.save_for_backward(None if ctx.recipe else inputs, parameter)
+        return _tiled_linear(inputs, parameter.T if is_transposed else parameter, bias)
+
+    @staticmethod
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
+        inputs, parameter = ctx.saved_tensors
+        if ctx.recipe:
+            inputs, ctx.recipe = ctx.recipe(), None
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        rows, gradient_rows = inputs.flatten(0, -2), output_gradient.flatten(0, -2)
+        weight = parameter.T if ctx.is_transposed else parameter
+        input_gradient = None
+        for tile in _tiles(weight):
+            gradient = gradient_rows[:, tile].contiguous()
+            part = onednn_linear(gradient, weight[tile].T)
+            input_gradient = part if input_gradient is None else input_gradient.add_(part)
+            if ctx.is_transposed:
+                parameter.grad[:, tile].add_(_transposed_product(rows, gradient, parameter))
+            else:
+                parameter.grad[tile].add_(_transposed_product(gradient, rows, parameter[tile]))
+        assert input_gradient is not None
+        return input_gradient.view_as(inputs), None, gradient_rows.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class LinearKernel:
+    """Stands in for the `forward` of one linear layer."""
+
+    def __init__(self, layer: nn.Linear | Conv1D, device: Device) -> None:
+        self._layer, self._dtype, self._is_transposed = layer, device.dtype, isinstance(layer, Conv1D)
+        self._uses_onednn = HAS_ONEDNN and not device.is_gpu and device.dtype is torch.float32
+        self._prepared: Callable[[Tensor], Tensor] | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self._prepared and not torch.is_grad_enabled():
+            return self._prepared(inputs)
+        if not self._uses_onednn:
+            return functional.linear(inputs, self._weight().to(self._dtype), self._layer.bias)
+        apply: Callable[..., Tensor] = _OneDnnLinear.apply
+        return apply(inputs, self._layer.weight, self._layer.bias, self._is_transposed)
+
+    def prepare(self) -> None:
+        """Keeps a copy of the weight in the form that decodes fastest. Release it before the weight changes."""
+        weight, bias = self._weight().detach(), self._layer.bias
+        if self._uses_onednn:
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_DECODE_ROWS)
+            self._prepared = partial(onednn_linear, weight=packed, bias=bias)
+        else:
+            self._prepared = partial(functional.linear, weight=weight.to(self._dtype), bias=bias)
+
+    def release(self) -> None:
+        self._prepared = None
+
+    def _weight(self) -> Tensor:
+        return self._layer.weight.T if self._is_transposed else self._layer.weight
