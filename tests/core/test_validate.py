@@ -156,6 +156,12 @@ def test_a_bad_row_is_named_by_its_line(refusal, tmp_path, row, message):
     assert f"prompts.jsonl, line 3: {message}" in refusal()
 
 
+def test_standard_roles_may_have_any_letter_case(tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_text(json.dumps({"prompt": [{"role": role, "content": "a"} for role in ("User ", "Narrator")]}))
+    assert [message["role"] for message in read_rows(Data(path=str(file)))[0].prompt] == ["user", "Narrator"]
+
+
 def test_rows_as_people_save_them(tmp_path):
     file = tmp_path / "prompts.jsonl"
     file.write_bytes('\ufeff{"Prompt": "café\u2028"}\r\n\r\n  \r\n{"prompt": "b", "answer": 1}'.encode())

@@ -86,7 +86,9 @@ def test_a_damaged_checkpoint_is_named(actor_path, device, tmp_path):
 
 def test_export_survives_a_generation_config_that_transformers_would_not_save(device, tmp_path):
     path = tiny.save(tmp_path / "actor")
-    (tmp_path / "actor" / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": [1, 2]}')
+    (tmp_path / "actor" / "generation_config.json").write_text(
+        '{"do_sample": false, "temperature": 0.6, "eos_token_id": [1, 2]}'
+    )
     start(path, device)[0].export(tmp_path / "out")
     assert plain.load(tmp_path / "out").generation_config.eos_token_id == [1, 2]
 

@@ -13,6 +13,7 @@ from rlhfuse.errors import UserError, suggest
 from rlhfuse.spec.job import Data
 
 MAX_ROW_CHARACTERS = 8 << 20
+_STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Prompt = str | list[dict[str, Any]]
 
@@ -49,7 +50,7 @@ def _parse_row(text: str, line: int, data: Data) -> Row:
     try:
         columns = _parse_object(text)
         prompt = columns.pop(_find_column(columns, data.prompt_column))
-        _check_prompt(prompt)
+        _clean_prompt(prompt)
     except ValueError as error:
         raise UserError(f"{data.path}, line {line}: {error}") from None
     return Row(line, prompt, columns)
@@ -80,7 +81,7 @@ def _find_column(columns: dict[str, Any], wanted: str) -> str:
     return alike[0]
 
 
-def _check_prompt(prompt: object) -> None:
+def _clean_prompt(prompt: object) -> None:
     if not isinstance(prompt, str | list):
         raise ValueError(f"the prompt should be text or a list of messages, not {json.dumps(prompt)[:40]}")
     if not prompt:
@@ -88,3 +89,6 @@ def _check_prompt(prompt: object) -> None:
     for number, message in enumerate(prompt if isinstance(prompt, list) else [], start=1):
         if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise ValueError(f"message {number} of the prompt should have 'role' and 'content', both text")
+        # Chat templates match roles exactly, and many drop or mislabel a message from "User" without a word.
+        if (role := message["role"].strip().casefold()) in _STANDARD_ROLES:
+            message["role"] = role

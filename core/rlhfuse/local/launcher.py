@@ -51,7 +51,12 @@ def run_locally(job: RLHFJob, output: Path) -> int:
 
 def _environment() -> dict[str, str]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    defaults = {**MEMORY_ENVIRONMENT, "GRPC_VERBOSITY": "NONE", "PYTHONUNBUFFERED": "1"}
+    defaults = {
+        **MEMORY_ENVIRONMENT,
+        "GRPC_VERBOSITY": "NONE",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONIOENCODING": ":backslashreplace",
+    }
     fixed = {TOKEN_VARIABLE: secrets.token_hex(32), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     return {**defaults, **os.environ, **fixed}
 

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from rlhfuse.errors import JobError
 from rlhfuse.spec.algorithm import Ppo
@@ -65,7 +67,12 @@ class TorchBackend:
         self._transfer_checkpoint("load", folder)
 
     def export(self, folder: Path) -> None:
-        self._actor.weights.model.module.save_pretrained(folder)
+        module: Any = self._actor.weights.model.module
+        # transformers loads generation configs that it then refuses to save, which would lose the model at the end.
+        original, module.generation_config = module.generation_config, GenerationConfig()
+        module.save_pretrained(folder)
+        module.generation_config = original
+        original.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
         self._tokenizer.save_pretrained(folder)
 
     def _policy_loss(self, logprobs: Tensor, targets: Targets, totals: LossTotals) -> Tensor:
