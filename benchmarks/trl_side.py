@@ -43,7 +43,7 @@ def trl_reward(reward: Reward, rows: list[Row]) -> Callable[..., Any]:
             Completion(rows[index].prompt, rows[index].columns, c if isinstance(c, str) else c[0]["content"], ids)
             for index, c, ids in zip(row, completions, completion_ids, strict=True)
         ]
-        return source(batch) if isinstance(source, RewardFunction) else [s.value for s in source.score(batch)]
+        return source([batch]) if isinstance(source, RewardFunction) else [s.value for s in source.score([batch])]
 
     return score
 

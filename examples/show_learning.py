@@ -27,17 +27,19 @@ def show_rewards(run: Path) -> None:
 
 
 def show_completions(run: Path) -> None:
-    visits: dict[int, list[tuple[int, dict[str, Any]]]] = {}
+    worst: dict[int, dict[int, dict[str, Any]]] = {}
     for file in sorted((run / "samples").glob("*.jsonl")):
-        for sample in read_lines(file):
-            if sample["member"] == 0 and sample["reward"] is not None:
-                visits.setdefault(sample["prompt_index"], []).append((int(file.stem), sample))
-    print("\nBefore and after: the run's first prompts, and the first sample on their first and last visit")
-    for seen in list(visits.values())[:PROMPTS_SHOWN]:
-        prompt = seen[0][1]["prompt"]
+        scored = [sample for sample in read_lines(file) if sample["reward"] is not None]
+        for sample in sorted(scored, key=lambda sample: sample["reward"]):
+            worst.setdefault(sample["prompt_index"], {}).setdefault(int(file.stem), sample)
+    print("\nBefore and after: the run's first prompts, with the worst sample of their first and their last visit")
+    for visits in sorted(worst.values(), key=lambda visits: (min(visits), visits[min(visits)]["group"]))[
+        :PROMPTS_SHOWN
+    ]:
+        prompt = visits[min(visits)]["prompt"]
         print(f"\n  {prompt if isinstance(prompt, str) else prompt[-1]['content']!r}")
-        for step, sample in (seen[0], seen[-1]):
-            print(f"    step {step:>3}, reward {sample['reward']:5.2f}: {sample['completion']!r}")
+        for step in (min(visits), max(visits)):
+            print(f"    step {step:>3}, reward {visits[step]['reward']:5.2f}: {visits[step]['completion']!r}")
 
 
 if __name__ == "__main__":

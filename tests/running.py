@@ -103,6 +103,20 @@ class Job:
         return lambda: (self.output / "samples" / f"{step:06d}.jsonl").exists()
 
 
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_all_end(processes):
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, processes)):
+        assert time.monotonic() < deadline, [process.cmdline() for process in processes if is_alive(process)]
+        time.sleep(0.05)
+
+
 def assert_same_run(one, other):
     assert [line["step"] for line in other.metrics] == list(range(1, one.spec.training.steps + 1))
     for step, (line, other_line) in enumerate(zip(one.metrics, other.metrics, strict=True), start=1):

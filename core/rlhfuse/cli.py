@@ -42,8 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     manifest.add_argument("manifest", type=Path, metavar="JOB.yaml")
     manifest.add_argument(
         "--set",
-        action="extend",
-        nargs="+",
+        action="append",
         default=[],
         metavar="FIELD=VALUE",
         help="override fields of the spec, as in training.steps=3 or rewards.0.weight=2",
@@ -58,5 +57,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and not (arguments.set and all("=" in word and not word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.set = [*arguments.set, *rest]  # several overrides may follow one --set
     return exit_status(lambda: arguments.command(arguments))

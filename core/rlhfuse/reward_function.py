@@ -18,6 +18,8 @@ from rlhfuse.spec.rewards import PythonReward
 
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_GROUND_TRUTH_COLUMNS = {"reward_model", "ground_truth", "answer"}
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Completion:
     columns: dict[str, Any]
     text: str
     token_ids: list[int]
+    gap: str = ""
+    """What stands between the prompt and the text when they are joined."""
 
     @property
     def reply(self) -> Prompt:
@@ -40,27 +44,34 @@ class RewardFunction:
         self._name = f"{field}.function: {reward.default_name}"
         self._function = _load_function(reward, f"{field}.function")
         self._columns = columns
-        self._parameters = inspect.signature(self._function).parameters
-        self._is_verl = "solution_str" in self._parameters
+        try:
+            self._parameters = inspect.signature(self._function).parameters
+        except ValueError:
+            raise UserError(f"{self._name} has no signature to say which arguments it takes") from None
+        self.is_async = inspect.iscoroutinefunction(self._function)
+        self.is_per_sample = "solution_str" in self._parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         self._loop = asyncio.Runner()  # one loop for all calls, since clients bind to the loop that first used them
-        self._check_signature([*_VERL_ARGUMENTS] if self._is_verl else [*_TRL_ARGUMENTS, *columns])
+        self._check_signature([*_VERL_ARGUMENTS] if self.is_per_sample else [*_TRL_ARGUMENTS, *columns])
+        if self.is_per_sample and "ground_truth" in self._parameters and not _GROUND_TRUTH_COLUMNS & set(columns):
+            sources = ", ".join(sorted(_GROUND_TRUTH_COLUMNS))
+            print(f"{self._name} gets None as ground_truth: the data has none of {sources}", file=sys.stderr)
 
-    @property
-    def gains_from_batches(self) -> bool:
-        return not self._is_verl or inspect.iscoroutinefunction(self._function)
-
-    def __call__(self, batch: Sequence[Completion]) -> list[float | None]:
-        if self._is_verl:
-            results = self._call_all([_verl_arguments(completion) for completion in batch])
+    def __call__(self, batches: Sequence[Sequence[Completion]]) -> list[float | None]:
+        """One call for each batch, or for each sample. An async function's calls run together."""
+        if self.is_per_sample:
+            results = self._call_all([_verl_arguments(completion) for batch in batches for completion in batch])
             return [self._number(r["score"] if isinstance(r, dict) and "score" in r else r) for r in results]
-        (results,) = self._call_all([_trl_arguments(batch, self._columns)])
-        results = results.tolist() if hasattr(results, "tolist") else results
-        if not isinstance(results, list | tuple):
-            raise UserError(f"{self._name} should return a list of rewards, and returned {results!r:.80}")
-        if len(results) != len(batch):
-            raise UserError(f"{self._name} returned a list of length {len(results)} for {len(batch)} completions")
-        return [self._number(result) for result in results]
+        answers = zip(self._call_all([_trl_arguments(batch, self._columns) for batch in batches]), batches, strict=True)
+        return [number for answer, batch in answers for number in self._numbers(answer, len(batch))]
+
+    def _numbers(self, answer: Any, expected: int) -> list[float | None]:
+        answer = answer.tolist() if hasattr(answer, "tolist") else answer
+        if not isinstance(answer, list | tuple):
+            raise UserError(f"{self._name} should return a list of rewards, and returned {answer!r:.80}")
+        if len(answer) != expected:
+            raise UserError(f"{self._name} returned a list of length {len(answer)} for {expected} completions")
+        return [self._number(value) for value in answer]
 
     def _check_signature(self, offered: Sequence[str]) -> None:
         for name, parameter in self._parameters.items():
@@ -87,9 +98,6 @@ class RewardFunction:
         if value is not None and not hasattr(value, "__float__"):
             raise UserError(f"{self._name} returned {value!r:.80} where a number or None was expected")
         return None if value is None else float(value)
-
-
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def describe_failure(error: BaseException, source: str) -> str:
@@ -142,7 +150,9 @@ def _load_function(reward: PythonReward, field: str) -> Callable[..., Any]:
     try:
         module = _import(reward.source)
     except (Exception, SystemExit) as error:
-        raise UserError(f"{field}: importing {reward.source} raised {describe_failure(error, reward.source)}") from None
+        hint = "" if reward.source.endswith(".py") else "; name a file with its .py"
+        failure = describe_failure(error, reward.source)
+        raise UserError(f"{field}: importing {reward.source} raised {failure}{hint}") from None
     functions: dict[str, Callable[..., Any]] = dict(inspect.getmembers(module, callable))
     if reward.default_name not in functions:
         hint = f"; {suggest(reward.default_name, functions)}" if functions else ""

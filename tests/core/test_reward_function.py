@@ -28,7 +28,7 @@ def test_trl_functions_get_lists_by_keyword(load, keyword):
     return [0.5, None]
 """
     batch = [Completion("so", {"level": 1}, "yes", [1]), Completion(CHAT, {}, "no", [2, 3])]
-    assert load(code, ["level"])(batch) == [0.5, None]
+    assert load(code, ["level"])([batch]) == [0.5, None]
 
 
 @pytest.mark.parametrize("keyword", ["def", "async def"])
@@ -40,7 +40,7 @@ def test_verl_functions_get_one_sample(load, keyword, answer):
     return {answer}
 """
     columns = {"data_source": "gsm8k", "reward_model": {"ground_truth": "72"}, "extra_info": {"index": 4}}
-    assert load(code)([Completion(CHAT, columns, "yes", [1])] * 2) == [2, 2]
+    assert load(code)([[Completion(CHAT, columns, "yes", [1])] * 2]) == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -55,13 +55,13 @@ def test_verl_functions_get_one_sample(load, keyword, answer):
 )
 def test_any_kind_of_number_loses_nothing(load, answer, expected):
     function = load(f"import numpy, torch\ndef score(completions):\n    return {answer}")
-    assert function([Completion("so", {}, "yes", [1])] * 2) == expected
+    assert function([[Completion("so", {}, "yes", [1])] * 2]) == expected
 
 
 @pytest.mark.parametrize(("answer", "message"), [("0.5", "should return a list"), ("['1']", "where a number or None")])
 def test_an_answer_of_the_wrong_kind_is_an_error(load, answer, message):
     with pytest.raises(UserError, match=message):
-        load(f"def score(completions):\n    return {answer}")([Completion("so", {}, "yes", [1])])
+        load(f"def score(completions):\n    return {answer}")([[Completion("so", {}, "yes", [1])]])
 
 
 @pytest.mark.parametrize(
@@ -83,4 +83,4 @@ def test_a_bad_function_is_refused_when_it_loads(load, code, message):
 def test_a_file_may_import_its_neighbours_and_share_a_standard_name(load, tmp_path):
     (tmp_path / "neighbour_of_reward.py").write_text("BASE = 3")
     code = "import math, neighbour_of_reward as n\ndef score(solution_str):\n    return math.floor(n.BASE + 0.5)"
-    assert load(code, file="math.py")([Completion("so", {}, "yes", [1])]) == [3]
+    assert load(code, file="math.py")([[Completion("so", {}, "yes", [1])]]) == [3]

@@ -129,6 +129,13 @@ def test_chat_rows_need_a_chat_template(refusal, tmp_path):
     assert "line 2: the prompt is a list of messages" in refusal("models.actor.path=.")
 
 
+@pytest.mark.parametrize("words", ["--set {steps} --set {size} {job}", "{job} --set {steps} {size}"])
+def test_set_may_repeat_or_take_several_overrides(words, job, capsys):
+    filled = words.format(steps="training.steps=7", size="algorithm.groupSize=2", job=job.manifest)
+    assert main(["validate", *filled.split()]) == 0
+    assert "7 steps of 6 samples" in capsys.readouterr().out
+
+
 def test_overrides_are_typed_and_paths_follow_the_manifest(job, tmp_path):
     overrides = ["spec.training.learningRate=1e-6", "rewards[0].weight=2", "workers.trainer.replicas=2"]
     spec = load_job(job.manifest, overrides).spec

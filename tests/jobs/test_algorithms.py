@@ -90,6 +90,7 @@ def test_chat_rows_long_rows_and_a_bfloat16_checkpoint(tmp_path):
 
     samples, words = job.samples(1) + job.samples(2), load_tokenizer(str(job.output / "model"), "")
     assert [line["skipped_prompts"] for line in job.metrics] == [1, 1]
+    assert "1 of the 3 rows that this run reaches are longer than 84 tokens" in job.printed
     assert {sample["prompt_index"] for sample in samples} == {0, 2}
     assert words.decode(samples[0]["prompt_ids"]) == "<s>u:hi</s>a:"
     stopped = [sample["completion_ids"] for sample in samples if sample["finish_reason"] == "stop"]

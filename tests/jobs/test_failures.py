@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import signal
-import time
+import subprocess
 
 import grpc
 import psutil
@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tiny
 from rlhfuse_proto.v1 import trainer_pb2, trainer_pb2_grpc
-from running import Job
+from running import Job, assert_all_end
 
 ENDLESS = "training.steps=1000000"
 STARTS_A_CHILD = """
@@ -21,20 +21,6 @@ subprocess.Popen(["sleep", "600"])
 def vowels(completions):
     return [len(text) for text in completions]
 """
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def assert_all_end(processes):
-    deadline = time.monotonic() + 30
-    while any(map(is_alive, processes)):
-        assert time.monotonic() < deadline, [process.cmdline() for process in processes if is_alive(process)]
-        time.sleep(0.05)
 
 
 def workers_among(processes):
@@ -93,6 +79,9 @@ def test_a_failed_start_frees_the_folder_and_a_finished_run_keeps_it(tmp_path, a
     assert "holds the finished run of 'test'" in job.refusal()
     assert "holds the finished run of 'test'" in job.refusal("training.steps=5")
     assert {file: file.read_bytes() for file in job.output.rglob("*") if file.is_file()} == before
+    assert len({file.stat().st_mode for file in (job.output / "model").iterdir()}) == 1
+    (job.output / "model").rename(tmp_path / "served")
+    assert "holds the finished run of 'test'" in job.refusal()
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path, actor_path):
@@ -105,11 +94,32 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path, actor_path):
 
 def test_rewards_that_keep_failing_fail_the_job(tmp_path, actor_path):
     job = Job(tmp_path, actor_path, code="def vowels(completions):\n    return {}['key']\n")
-    message = job.refusal("training.steps=10")
+    job.refusal("training.steps=4", "training.checkpointEvery=1")
+    message = job.refusal("training.steps=4")  # resuming is no way round it
     assert "most rewards have failed for 3 step(s) running; spec.rewards[0] (vowels): KeyError: 'key'" in message
     assert "rewards.py, line 2" in message
     assert [(line["reward_mean"], line["skipped_updates"]) for line in job.metrics] == [(None, 1)] * 3
     assert not (job.output / "model").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["training.learningRate=1e30", "training.steps=9"], "lower spec.training.learningRate"),
+        (["algorithm.dynamicSampling.maxRounds=1", "sampling.topK=1"], "every update of the run was skipped"),
+    ],
+)
+def test_a_run_that_cannot_learn_writes_no_model(overrides, message, tmp_path, actor_path):
+    job = Job(tmp_path, actor_path)
+    assert message in job.refusal(*overrides)
+    assert not (job.output / "model").exists()
+
+
+def test_training_outlives_the_reader_of_its_log(tmp_path, actor_path):
+    job = Job(tmp_path, actor_path)
+    with subprocess.Popen(job.command(), stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.close()
+    assert (launcher.returncode, len(job.metrics)) == (0, 3)
 
 
 def test_a_row_that_the_chat_template_refuses_is_named_before_training(tmp_path, actor_path):

@@ -1,6 +1,7 @@
 """Where and when work happens never changes the samples or the weights."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -12,7 +13,7 @@ LAYOUTS = {
     "separate roles": {"workers": {"generation": {"replicas": 2, "maxBatchSize": 4}, "reward": {"replicas": 1}}},
     "two trainers": {"workers": {"trainer": {"replicas": 2}}, "fusion": {"interStage": False}},
 }
-# A step waits here while the gate file exists, so that a test can stop the run at a known step.
+# Called once a group. It waits after as many calls as the gate file says, so a test can stop a run at a known step.
 GATED_REWARD = """
 import pathlib, time
 calls = 0
@@ -49,16 +50,19 @@ def test_a_killed_run_resumes_to_the_unbroken_result(tmp_path, actor_path):
     job = Job(tmp_path / "broken", actor_path, **changes)
     gate = tmp_path / "broken" / "gate"
 
-    gate.write_text("5")
+    gate.write_text("10")
     with job.running(until=job.has_step(5)) as (launcher, _):
         os.kill(launcher.pid, signal.SIGKILL)
     assert "differs in spec.training.seed" in job.refusal("training.seed=1")
-    gate.write_text("2")
+    other = tiny.save(tmp_path / "other", seed=5)
+    assert "differs in the weights of spec.models.reference" in job.refusal(f"models.reference.path={other}")
+    gate.write_text("4")
     with job.running(until=(job.output / "checkpoints" / "000006").exists) as (launcher, _):
         os.kill(launcher.pid, signal.SIGINT)
         assert "resuming after step 4" in launcher.stdout.read()
     gate.unlink()
-    job.run("workers.generation.replicas=1")
+    moved = shutil.copytree(actor_path, tmp_path / "moved")
+    job.run("workers.generation.replicas=1", f"models.actor.path={moved}")
 
     assert "resuming after step 6" in job.printed
     assert_same_run(unbroken, job)

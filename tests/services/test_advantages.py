@@ -66,6 +66,13 @@ def test_rewards_are_a_weighted_sum_of_those_that_apply(second, expected):
     assert [sample.reward for sample in group.samples] == expected
 
 
+@pytest.mark.parametrize("algorithm", [{"name": "ppo", "groupSize": 2}, {"name": "reinforce"}])
+def test_none_never_counts_as_zero_against_another_prompts_baseline(algorithm):
+    group = making.group([making.sample(scores=[Score(1), Score()])])
+    assign_rewards([group], making.spec(algorithm=algorithm, rewards=[{"type": "model", "path": "a"}] * 2))
+    assert group.samples[0].reward is None
+
+
 def test_the_overlong_penalty_grows_over_its_buffer():
     spec = making.spec(algorithm={"overlongPenalty": {"bufferTokens": 4, "factor": 2}}, sampling={"maxNewTokens": 10})
     group = making.group(making.sample([5] * length, scores=[Score(1)]) for length in (1, 6, 7, 10))

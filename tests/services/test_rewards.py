@@ -1,14 +1,18 @@
+import psutil
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, LlamaTokenizer
 
 import plain
 import tiny
 from rlhfuse.errors import UserError
 from rlhfuse.reward_function import Completion
 from rlhfuse.spec.rewards import ModelReward, PythonReward
+from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.text import decode_completion
 from rlhfuse_services.reward.model_reward import ModelRewardSource
 from rlhfuse_services.reward.python_reward import PythonRewardSource
+from running import assert_all_end
 
 CHAT = [{"role": "user", "content": "hi"}]
 
@@ -18,7 +22,7 @@ def completion(text, prompt="so ", **columns):
 
 
 def model_scores(path, device, completions, **fields):
-    return ModelRewardSource(ModelReward(type="model", path=path, **fields), "field", device, 200).score(completions)
+    return ModelRewardSource(ModelReward(type="model", path=path, **fields), "field", device, 200).score([completions])
 
 
 def last_token_outputs(path, words, text):
@@ -67,11 +71,11 @@ def test_encoders_take_long_and_padded_texts(family, tmp_path, device):
 def python_scores(tmp_path):
     sources = []
 
-    def score(code, texts, **fields):
+    def score(code, *groups, **fields):
         (tmp_path / "rewards.py").write_text(code)
         reward = PythonReward(type="python", function=f"{tmp_path}/rewards.py:score", **fields)
         sources.append(PythonRewardSource(reward, "field", []))
-        return sources[-1].score([completion(text) for text in texts])
+        return sources[-1].score([[completion(text) for text in texts] for texts in groups])
 
     yield score
     for source in sources:
@@ -107,3 +111,34 @@ def test_a_function_has_the_main_thread_and_not_the_jobs_token(python_scores, mo
 def test_a_list_of_the_wrong_length_is_an_error(python_scores):
     with pytest.raises(UserError, match="returned a list of length 1 for 2 completions"):
         python_scores("def score(completions):\n    return [1]", ["a", "b"])
+
+
+@pytest.mark.parametrize("keyword", ["def", "async def"])
+def test_a_batch_is_one_group_whatever_else_is_scored(python_scores, keyword):
+    code = f"{keyword} score(completions):\n    return [len(completions)] * len(completions)"
+    assert [score.value for score in python_scores(code, "ab", "cde")] == [2, 2, 3, 3, 3]
+
+
+def test_a_time_out_ends_what_the_function_started(python_scores, tmp_path):
+    code = (
+        "import pathlib, subprocess\ndef score(solution_str):\n    child = subprocess.Popen(['sleep', '600'])\n"
+        "    pathlib.Path(__file__).with_name('pid').write_text(str(child.pid))\n    child.wait()"
+    )
+    assert python_scores(code, "a", timeoutSeconds=2)[0].value is None
+    pid = int((tmp_path / "pid").read_text())
+    assert_all_end([process for process in psutil.process_iter() if process.pid == pid])
+
+
+def test_a_sentencepiece_completion_joins_its_prompt_with_its_space(tmp_path, device):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581was", "\u2581great", "ly"]
+    words = LlamaTokenizer(vocab={piece: index for index, piece in enumerate(pieces)}, merges=[])
+    assert decode_completion(words, [1, 3], [4, 2]) == ("great", " ")
+    assert decode_completion(words, [1, 4], [5]) == ("ly", "")
+    batch = [Completion("was", {}, "great", [4], " "), completion("great", "was ")]
+    joined, whole = model_scores(tiny.save_classifier(tmp_path), device, batch)
+    assert joined.value == pytest.approx(whole.value, abs=1e-6)
+
+
+def test_rewards_keep_their_digits_under_bfloat16_compute(tmp_path, device):
+    (score,) = model_scores(tiny.save_classifier(tmp_path), Device(device.place, torch.bfloat16), [completion("yes")])
+    assert score.value != float(torch.tensor(score.value).bfloat16())

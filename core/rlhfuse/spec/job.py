@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rlhfuse.spec.algorithm import Algorithm, Grpo, Ppo, Reinforce
+from rlhfuse.spec.algorithm import Algorithm, DynamicSampling, Grpo, OverlongPenalty, Ppo, Reinforce
 from rlhfuse.spec.rewards import Reward
 from rlhfuse.spec.section import Contradiction, Count, Section, Text
 from rlhfuse.spec.training import Sampling, Training
@@ -59,6 +59,19 @@ class JobSpec(Section):
         """The critic that the job runs, if it runs one."""
         return (self.models.critic or self.models.actor) if isinstance(self.algorithm, Ppo) else None
 
+    @property
+    def dynamic_sampling(self) -> DynamicSampling | None:
+        return self.algorithm.dynamic_sampling if isinstance(self.algorithm, Grpo) else None
+
+    @property
+    def overlong_penalty(self) -> OverlongPenalty | None:
+        return self.algorithm.overlong_penalty if isinstance(self.algorithm, Grpo) else None
+
+    @property
+    def sampling_rounds(self) -> int:
+        """The most that one step may take."""
+        return self.dynamic_sampling.max_rounds if self.dynamic_sampling else 1
+
     @model_validator(mode="after")
     def _check_models(self) -> Self:
         only_ppo = f"only ppo has a critic, and the algorithm is {self.algorithm.name}"
@@ -82,8 +95,7 @@ class JobSpec(Section):
             raise Contradiction("training.miniBatches", f"is more than the {samples} samples of a step")
         if isinstance(algorithm, Reinforce) and samples < 2:
             raise Contradiction("training.promptsPerStep", "the baseline needs 2 or more samples a step")
-        penalty = algorithm.overlong_penalty if isinstance(algorithm, Grpo) else None
-        if penalty and penalty.buffer_tokens > self.sampling.max_new_tokens:
+        if self.overlong_penalty and self.overlong_penalty.buffer_tokens > self.sampling.max_new_tokens:
             raise Contradiction("algorithm.overlongPenalty.bufferTokens", "is more than sampling.maxNewTokens")
         return self
 

@@ -38,7 +38,7 @@ class PythonReward(WeightedReward):
     function: Text
     """`file.py:name`, or `package.module:name`."""
     timeout_seconds: Seconds = 300
-    """A sample that takes longer to score has failed."""
+    """Limit on one call. A sample that exceeds it when scored alone has failed."""
 
     @field_validator("function")
     @classmethod

@@ -52,6 +52,6 @@ class Training(Section):
     micro_batch_tokens: Count | None = None
     """Tokens in one forward pass: it sets memory use, never the result. Default: 512 on a CPU, 4,096 on a GPU."""
     checkpoint_every: Count = 10
-    """Steps between checkpoints."""
+    """Steps between checkpoints. The last step has one too."""
     seed: Natural = 0
     """Seeds prompt order, sampling, mini-batches and the critic's head."""

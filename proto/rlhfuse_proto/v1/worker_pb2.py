@@ -24,27 +24,31 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drlhfuse_proto/v1/worker.proto\x12\nrlhfuse.v1\"F\n\x0cStartRequest\x12\x11\n\tspec_json\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\x12\x14\n\x0c\x64\x61ta_columns\x18\x03 \x03(\t\"7\n\rStartResponse\x12\x16\n\x0e\x63ontext_window\x18\x01 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\"%\n\rEncodeRequest\x12\x14\n\x0cprompts_json\x18\x01 \x03(\t\"-\n\rEncodedPrompt\x12\x0b\n\x03ids\x18\x01 \x01(\x0c\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"<\n\x0e\x45ncodeResponse\x12*\n\x07prompts\x18\x01 \x03(\x0b\x32\x19.rlhfuse.v1.EncodedPrompt\"\x0f\n\rStatusRequest\"&\n\x0eStatusResponse\x12\x14\n\x0c\x62usy_seconds\x18\x01 \x01(\x01\x32\xc8\x01\n\x06Worker\x12<\n\x05Start\x12\x18.rlhfuse.v1.StartRequest\x1a\x19.rlhfuse.v1.StartResponse\x12?\n\x06\x45ncode\x12\x19.rlhfuse.v1.EncodeRequest\x1a\x1a.rlhfuse.v1.EncodeResponse\x12?\n\x06Status\x12\x19.rlhfuse.v1.StatusRequest\x1a\x1a.rlhfuse.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drlhfuse_proto/v1/worker.proto\x12\nrlhfuse.v1\"F\n\x0cStartRequest\x12\x11\n\tspec_json\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\x12\x14\n\x0c\x64\x61ta_columns\x18\x03 \x03(\t\"\xbf\x01\n\rStartResponse\x12\x16\n\x0e\x63ontext_window\x18\x01 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12L\n\x12model_fingerprints\x18\x03 \x03(\x0b\x32\x30.rlhfuse.v1.StartResponse.ModelFingerprintsEntry\x1a\x38\n\x16ModelFingerprintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"%\n\rEncodeRequest\x12\x14\n\x0cprompts_json\x18\x01 \x03(\t\"-\n\rEncodedPrompt\x12\x0b\n\x03ids\x18\x01 \x01(\x0c\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"<\n\x0e\x45ncodeResponse\x12*\n\x07prompts\x18\x01 \x03(\x0b\x32\x19.rlhfuse.v1.EncodedPrompt\"\x0f\n\rStatusRequest\"&\n\x0eStatusResponse\x12\x14\n\x0c\x62usy_seconds\x18\x01 \x01(\x01\x32\xc8\x01\n\x06Worker\x12<\n\x05Start\x12\x18.rlhfuse.v1.StartRequest\x1a\x19.rlhfuse.v1.StartResponse\x12?\n\x06\x45ncode\x12\x19.rlhfuse.v1.EncodeRequest\x1a\x1a.rlhfuse.v1.EncodeResponse\x12?\n\x06Status\x12\x19.rlhfuse.v1.StatusRequest\x1a\x1a.rlhfuse.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rlhfuse_proto.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._loaded_options = None
+  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_options = b'8\001'
   _globals['_STARTREQUEST']._serialized_start=45
   _globals['_STARTREQUEST']._serialized_end=115
-  _globals['_STARTRESPONSE']._serialized_start=117
-  _globals['_STARTRESPONSE']._serialized_end=172
-  _globals['_ENCODEREQUEST']._serialized_start=174
-  _globals['_ENCODEREQUEST']._serialized_end=211
-  _globals['_ENCODEDPROMPT']._serialized_start=213
-  _globals['_ENCODEDPROMPT']._serialized_end=258
-  _globals['_ENCODERESPONSE']._serialized_start=260
-  _globals['_ENCODERESPONSE']._serialized_end=320
-  _globals['_STATUSREQUEST']._serialized_start=322
-  _globals['_STATUSREQUEST']._serialized_end=337
-  _globals['_STATUSRESPONSE']._serialized_start=339
-  _globals['_STATUSRESPONSE']._serialized_end=377
-  _globals['_WORKER']._serialized_start=380
-  _globals['_WORKER']._serialized_end=580
+  _globals['_STARTRESPONSE']._serialized_start=118
+  _globals['_STARTRESPONSE']._serialized_end=309
+  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_start=253
+  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_end=309
+  _globals['_ENCODEREQUEST']._serialized_start=311
+  _globals['_ENCODEREQUEST']._serialized_end=348
+  _globals['_ENCODEDPROMPT']._serialized_start=350
+  _globals['_ENCODEDPROMPT']._serialized_end=395
+  _globals['_ENCODERESPONSE']._serialized_start=397
+  _globals['_ENCODERESPONSE']._serialized_end=457
+  _globals['_STATUSREQUEST']._serialized_start=459
+  _globals['_STATUSREQUEST']._serialized_end=474
+  _globals['_STATUSRESPONSE']._serialized_start=476
+  _globals['_STATUSRESPONSE']._serialized_end=514
+  _globals['_WORKER']._serialized_start=517
+  _globals['_WORKER']._serialized_end=717
 # @@protoc_insertion_point(module_scope)

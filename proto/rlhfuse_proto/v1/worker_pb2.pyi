@@ -39,18 +39,40 @@ global___StartRequest = StartRequest
 class StartResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ModelFingerprintsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     CONTEXT_WINDOW_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    MODEL_FINGERPRINTS_FIELD_NUMBER: builtins.int
     context_window: builtins.int
-    """the smallest among the job's language models"""
+    """the smallest among this worker's language models; 0 if it has none"""
     device: builtins.str
+    @property
+    def model_fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """by the model's place in the spec"""
+
     def __init__(
         self,
         *,
         context_window: builtins.int = ...,
         device: builtins.str = ...,
+        model_fingerprints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "device", b"device"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "device", b"device", "model_fingerprints", b"model_fingerprints"]) -> None: ...
 
 global___StartResponse = StartResponse
 

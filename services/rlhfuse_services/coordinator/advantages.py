@@ -11,10 +11,8 @@ from rlhfuse_services.samples import Group, Sample, keeping, samples_of
 
 Floats = NDArray[np.float64]
 
-_GROUP_EPSILON = (
-    1e-4  # keeps a reward model's rounding noise from becoming an advantage in a group that is all but tied
-)
-_STEP_EPSILON = 1e-8
+_SAMPLE_EPSILON = 1e-4  # or a reward model's rounding noise would become an advantage among rewards all but tied
+_TOKEN_EPSILON = 1e-8
 _GAE_BLOCK = 256
 
 
@@ -70,13 +68,13 @@ def _sample_advantages(groups: Sequence[Group], algorithm: Grpo | Rloo | Reinfor
     rewards = [np.array([sample.reward for sample in group.samples], np.float64) for group in groups]
     if isinstance(algorithm, Grpo):
         by_group = map(centred, rewards)
-        return np.concatenate([scaled(a, _GROUP_EPSILON) if algorithm.normalize_advantages else a for a in by_group])
+        return np.concatenate([scaled(a, _SAMPLE_EPSILON) if algorithm.normalize_advantages else a for a in by_group])
     for group, group_rewards in zip(groups, rewards, strict=True):
         group_rewards -= [_kl_penalties(sample, algorithm).sum() for sample in group.samples]
     if algorithm.group_size == 1:
         rewards = [np.concatenate(rewards)]
     advantages = np.concatenate([leave_one_out(r) if isinstance(algorithm, Rloo) else centred(r) for r in rewards])
-    return scaled(advantages, _GROUP_EPSILON) if algorithm.normalize_advantages else advantages
+    return scaled(advantages, _SAMPLE_EPSILON) if algorithm.normalize_advantages else advantages
 
 
 def _assign_token_advantages(samples: Sequence[Sample], ppo: Ppo) -> None:
@@ -88,6 +86,6 @@ def _assign_token_advantages(samples: Sequence[Sample], ppo: Ppo) -> None:
         sample.returns = (by_sample[-1] + values).astype(np.float32)
     advantages = np.concatenate(by_sample)
     if ppo.normalize_advantages:
-        advantages = scaled(centred(advantages), _STEP_EPSILON)
+        advantages = scaled(centred(advantages), _TOKEN_EPSILON)
     for sample, part in zip(samples, np.split(advantages, np.cumsum([s.length for s in samples])[:-1]), strict=True):
         sample.advantages = part.astype(np.float32)

@@ -1,22 +1,19 @@
 """The run's `checkpoints/` folder. The trainer writes the tensors; the position in the run is written here."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rlhfuse_services.coordinator.atomic import writing_folder
-from rlhfuse_services.coordinator.stored import FORMAT_VERSION, read_versioned
+from rlhfuse_services.coordinator.stored import Stored
 
 _POSITION = "position.json"
 
 
-@dataclass(frozen=True)
-class Position:
-    step: int = 0
-    rows_taken: int = 0
+class Position(Stored):
+    step: int
+    rows_taken: int
 
 
 class Checkpoints:
@@ -28,16 +25,15 @@ class Checkpoints:
 
     def latest(self) -> Position:
         if not (steps := self._steps()):
-            return Position()
-        stored = read_versioned(self.folder(max(steps)) / _POSITION)
-        return Position(stored["step"], stored["rows_taken"])
+            return Position(step=0, rows_taken=0)
+        return Position.read(self.folder(max(steps)) / _POSITION)
 
     @contextmanager
     def saving(self, position: Position) -> Iterator[Path]:
         """Earlier checkpoints are removed only once this one is whole."""
         with writing_folder(self.folder(position.step)) as folder:
             yield folder
-            (folder / _POSITION).write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(position)}))
+            position.write(folder / _POSITION)
         for step in self._steps():
             if step < position.step:
                 shutil.rmtree(self.folder(step))

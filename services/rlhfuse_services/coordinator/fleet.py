@@ -5,7 +5,7 @@ import json
 from collections.abc import Coroutine, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -37,6 +37,13 @@ async def concurrently(
     return [task.result() for task in tasks]
 
 
+class Started(NamedTuple):
+    window: int
+    """The context that all the language models have."""
+    devices: list[str]
+    model_fingerprints: dict[str, str]
+
+
 class Fleet:
     def __init__(self, spec: JobSpec, addresses: Sequence[str]) -> None:
         self._spec = spec
@@ -57,8 +64,7 @@ class Fleet:
     def health_watches(self) -> list[Coroutine[Any, Any, None]]:
         return [worker.watch_health() for worker in self.workers]
 
-    async def start(self, columns: Sequence[str]) -> tuple[int, list[str]]:
-        """Returns the context window that all the language models have, and the devices in use."""
+    async def start(self, columns: Sequence[str]) -> Started:
         spec_json = self._spec.model_dump_json()
         answers = await concurrently(
             w.call(w.worker.Start, worker_pb2.StartRequest(spec_json=spec_json, roles=w.roles, data_columns=columns))
@@ -66,8 +72,11 @@ class Fleet:
         )
         if len(self._trainers) > 1:
             await self._join_trainers()
-        window = min(answer.context_window for answer in answers if answer.context_window)
-        return window, sorted({answer.device for answer in answers})
+        return Started(
+            window=min(answer.context_window for answer in answers if answer.context_window),
+            devices=sorted({answer.device for answer in answers}),
+            model_fingerprints={place: mark for answer in answers for place, mark in answer.model_fingerprints.items()},
+        )
 
     async def encode(self, prompts: Sequence[Prompt]) -> Sequence[worker_pb2.EncodedPrompt]:
         request = worker_pb2.EncodeRequest(prompts_json=map(json.dumps, prompts))

@@ -28,16 +28,16 @@ async def run_job(job: RLHFJob, output: Path, addresses: Sequence[str]) -> None:
 
 async def _train(job: RLHFJob, rows: Sequence[Row], folder: RunFolder, fleet: Fleet) -> None:
     spec, progress = job.spec, Progress(job.spec.training.steps)
-    checkpoints = Checkpoints(folder.path / "checkpoints")
+    checkpoints = Checkpoints(folder.checkpoints)
     position = checkpoints.latest()
     progress.say(f"{job.metadata.name}: loading models on {len(fleet.workers)} worker(s)")
-    window, devices = await fleet.start(column_names(rows))
-    prompts = await PromptFeed.prepare(spec, rows, window, fleet.encode, position.rows_taken)
+    started = await fleet.start(column_names(rows))
+    prompts = await PromptFeed.prepare(spec, rows, started.window, fleet.encode, position.rows_taken, progress.say)
+    folder.begin_after(position.step, started.model_fingerprints)
     if position.step:
         await fleet.load_checkpoint(checkpoints.folder(position.step), position.step)
-    folder.begin_after(position.step)
     start = f"resuming after step {position.step}" if position.step else "starting"
-    progress.say(f"{spec.algorithm.name} on {', '.join(devices)}, {start}; writing to {folder.path}")
+    progress.say(f"{spec.algorithm.name} on {', '.join(started.devices)}, {start}; writing to {folder.path}")
 
     with progress.live(position.step):
         await TrainingLoop(spec, fleet, prompts, folder, checkpoints, progress).run(position)

@@ -1,4 +1,4 @@
-"""One step's line of metrics.jsonl. A figure that was not measured is null."""
+"""One step's line of metrics.jsonl. A mean over nothing is null."""
 
 import math
 import time
@@ -51,6 +51,7 @@ class StepMetrics:
             "idle_share": max(0.0, 1 - (busy_seconds - self._busy_before) / (workers * seconds)),
             **self._of_rewards(samples),
             **self._of_updates(),
+            "samples": len(samples),
             "prompt_tokens": sum(len(group.prompt_ids) for group in groups),
             "completion_tokens": sum(sample.length for sample in samples),
             "truncated_samples": sum(not sample.stopped for sample in samples),
@@ -85,7 +86,9 @@ class StepMetrics:
             "learning_rate": self._spec.training.learning_rate * share_of_peak(self._spec.training, self._step),
             "clip_share": sum(total.clipped_tokens for total in totals) / tokens if tokens else None,
             "logprob_gap": max((total.logprob_gap for total in totals), default=0.0),
+            "updates": applied,
             "skipped_updates": len(self._updates) - applied,
+            "non_finite_updates": len(run) - applied,
         }
         if self._spec.critic:
             line["value_loss"] = _mean(

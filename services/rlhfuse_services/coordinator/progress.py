@@ -1,6 +1,8 @@
 """Shows a run's progress: a live bar on a terminal, and a plain line per step anywhere else."""
 
 import contextlib
+import os
+import sys
 from collections import deque
 from collections.abc import Iterator
 from datetime import timedelta
@@ -14,11 +16,17 @@ from rlhfuse_services.coordinator.metrics import MetricsLine
 _RECENT_STEPS = 20
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Training goes on when whatever was reading the log has gone."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 class Progress:
     def __init__(self, steps: int) -> None:
         self._steps = steps
         self._recent_seconds: deque[float] = deque(maxlen=_RECENT_STEPS)
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.BarColumn(bar_width=12),
@@ -48,8 +56,3 @@ class Progress:
             self._bar.update(self._task, completed=line["step"], description=text)
         else:
             self.say(text)
-        if line["skipped_updates"]:
-            self.say(
-                f"step {line['step']}: {line['skipped_updates']} update(s) skipped, "
-                "for having no samples to train on or a gradient that is not finite"
-            )

@@ -9,7 +9,6 @@ from rlhfuse.data.order import row_order
 from rlhfuse.data.rows import Prompt, Row
 from rlhfuse.errors import UserError
 from rlhfuse.preflight import longest_prompt
-from rlhfuse.spec.algorithm import Grpo
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1.worker_pb2 import EncodedPrompt
 from rlhfuse_services.samples import Group, TokenIds
@@ -27,10 +26,17 @@ class PromptFeed:
         self.rows_taken = rows_taken
 
     @classmethod
-    async def prepare(cls, spec: JobSpec, rows: Sequence[Row], window: int, encode: Encoder, rows_taken: int) -> Self:
-        limit, algorithm = longest_prompt(spec, window), spec.algorithm
-        dynamic = algorithm.dynamic_sampling if isinstance(algorithm, Grpo) else None
-        needed = spec.training.steps * spec.training.prompts_per_step * (dynamic.max_rounds if dynamic else 1)
+    async def prepare(
+        cls,
+        spec: JobSpec,
+        rows: Sequence[Row],
+        window: int,
+        encode: Encoder,
+        rows_taken: int,
+        say: Callable[[str], None],
+    ) -> Self:
+        limit, too_long = longest_prompt(spec, window), []
+        needed = spec.training.steps * spec.training.prompts_per_step * spec.sampling_rounds
         first_pass = islice(row_order(len(rows), shuffle=spec.data.shuffle, seed=spec.training.seed), len(rows))
         usable: dict[int, TokenIds] = {}
         while indices := list(islice(first_pass, min(_ROWS_PER_CALL, needed - len(usable)))):
@@ -39,10 +45,17 @@ class PromptFeed:
                     raise UserError(f"{spec.data.path}, line {rows[index].line}: {encoded.failure}")
                 if len(ids := decode_ids(encoded.ids)) <= limit:
                     usable[index] = ids
+                else:
+                    too_long.append(rows[index].line)
         if not usable:
             raise UserError(
                 f"{spec.data.path}: every prompt is longer than the {limit} tokens that "
                 f"spec.sampling.maxNewTokens and spec.data.maxPromptTokens leave of the models' window of {window}"
+            )
+        if too_long:
+            say(
+                f"{len(too_long):,} of the {len(too_long) + len(usable):,} rows that this run reaches are longer than "
+                f"{limit:,} tokens and will be skipped; the first is on line {min(too_long)}"
             )
         return cls(spec, rows, usable, rows_taken)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from rlhfuse.spec.algorithm import Grpo
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.rewards import reward_names
 from rlhfuse_services.samples import Group, Sample, Score
@@ -29,7 +28,7 @@ def is_tied(group: Group, spec: JobSpec) -> bool:
 def first_failure(groups: Sequence[Group], spec: JobSpec) -> str:
     names = reward_names(spec.rewards)
     for group in groups:
-        applying = _applying(group)
+        applying = _applying(group, spec)
         for sample in group.samples:
             for index in applying:
                 if usable_value(score := sample.scores[index]) is None:
@@ -37,14 +36,19 @@ def first_failure(groups: Sequence[Group], spec: JobSpec) -> str:
     return ""
 
 
-def _applying(group: Group) -> list[int]:
-    """A function that returns None for a whole group does not apply to that prompt, unless none of them does."""
-    rewards = range(len(group.samples[0].scores))
+def _applying(group: Group, spec: JobSpec) -> list[int]:
+    """A function that returns None for a whole group does not apply to that prompt, unless none of them does.
+
+    That holds only where the baseline is the group's own. Against any other, leaving a term out would count it as 0.
+    """
+    rewards = range(len(spec.rewards))
+    if spec.critic or spec.algorithm.group_size == 1:
+        return list(rewards)
     return [i for i in rewards if any(sample.scores[i] != Score() for sample in group.samples)] or list(rewards)
 
 
 def _weighted_sums(group: Group, spec: JobSpec) -> list[float | None]:
-    applying = _applying(group)
+    applying = _applying(group, spec)
     sums = []
     for sample in group.samples:
         values = {index: usable_value(sample.scores[index]) for index in applying}
@@ -54,7 +58,7 @@ def _weighted_sums(group: Group, spec: JobSpec) -> list[float | None]:
 
 
 def _overlong_penalty(sample: Sample, spec: JobSpec) -> float:
-    penalty = spec.algorithm.overlong_penalty if isinstance(spec.algorithm, Grpo) else None
+    penalty = spec.overlong_penalty
     if not penalty:
         return 0.0
     excess = sample.length - (spec.sampling.max_new_tokens - penalty.buffer_tokens)

@@ -1,20 +1,28 @@
-"""The format version of what a run stores."""
+"""The JSON files that a run stores for its own later use, and their format version."""
 
-import json
 from pathlib import Path
-from typing import Any
+from typing import Self
+
+from pydantic import BaseModel, ValidationError
 
 from rlhfuse.errors import UserError
+from rlhfuse_services.coordinator.atomic import write_file
 
 FORMAT_VERSION = 1
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
-    try:
-        stored: dict[str, Any] = json.loads(path.read_bytes())
-        version = stored["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or was not written by rlhfuse: {error!r}") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}, and this rlhfuse reads {FORMAT_VERSION}; upgrade it")
-    return stored
+class Stored(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            text = path.read_bytes()
+            if (version := Stored.model_validate_json(text).format_version) > FORMAT_VERSION:
+                raise UserError(f"{path} has format version {version}; upgrade rlhfuse, which reads {FORMAT_VERSION}")
+            return cls.model_validate_json(text)
+        except (OSError, ValidationError) as error:
+            raise UserError(f"{path} is damaged, or was not written by rlhfuse: {error!s:.200}") from None
+
+    def write(self, path: Path) -> None:
+        write_file(path, self.model_dump_json(indent=2, by_alias=True) + "\n")

@@ -1,5 +1,6 @@
 """Loads models and tokenizers, and refuses those that would run but give a wrong result."""
 
+import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
 from rlhfuse.errors import UserError
-from rlhfuse.model_config import check_language_model, read_config
 from rlhfuse.seeds import Purpose, random_stream
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.modeling.attention import IMPLEMENTATION
@@ -54,13 +54,11 @@ def load_module(
 
 
 def load_policy(path: str, field: str, device: Device, sampling: Sampling) -> Policy:
-    check_language_model(read_config(path, field), path, field)
     module, _ = load_module(AutoModelForCausalLM, path, field, device, attn_implementation=IMPLEMENTATION)
     return Policy(module, device, sampling)
 
 
 def load_critic(path: str, field: str, device: Device, seed: int) -> Critic:
-    check_language_model(read_config(path, field), path, field)
     options = {"attn_implementation": IMPLEMENTATION, "num_labels": 1, "ignore_mismatched_sizes": True}
     module, lacking = load_module(AutoModelForSequenceClassification, path, field, device, [_VALUE_HEAD], **options)
     if lacking:
@@ -69,6 +67,13 @@ def load_critic(path: str, field: str, device: Device, seed: int) -> Critic:
         draws = random_stream(seed, Purpose.VALUE_HEAD).normal(0, 1 / head.numel(), tuple(head.shape))
         head.data = device.tensor(draws, torch.float32)
     return Critic(module, device)
+
+
+def fingerprint(module: PreTrainedModel) -> str:
+    """Tells one set of weights from another by a sample of every tensor, whatever they are named."""
+    flat = (tensor.detach().reshape(-1) for tensor in module.parameters())
+    samples = sorted(tensor[:: len(tensor) // 1021 + 1].cpu().numpy().tobytes() for tensor in flat)
+    return hashlib.sha256(b"".join(samples)).hexdigest()
 
 
 def freeze(policy: Policy) -> Policy:

@@ -1,4 +1,4 @@
-"""Text and chat messages to token ids, with one BOS at most."""
+"""Text and chat messages to token ids, with one BOS at most, and back."""
 
 from typing import Any
 
@@ -26,6 +26,16 @@ def encode_prompt(tokenizer: Any, prompt: Prompt) -> list[int]:
         return ids[:-1] if appended_eos else ids
     continues = prompt[-1]["role"] == "assistant"
     return encode_messages(tokenizer, prompt, add_generation_prompt=not continues, continue_final_message=continues)
+
+
+def decode_completion(tokenizer: Any, prompt_ids: list[int], ids: list[int]) -> tuple[str, str]:
+    """The text, and the space before it that SentencePiece drops when a completion is decoded by itself."""
+    tail = prompt_ids[-8:]
+    text, before, joined = (
+        tokenizer.decode(part, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for part in (ids, tail, tail + ids)
+    )
+    return text, " " if joined == f"{before} {text}" else ""
 
 
 def _encode_bare(tokenizer: Any, text: str) -> list[int]:

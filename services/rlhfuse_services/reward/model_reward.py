@@ -1,6 +1,7 @@
 """A Hugging Face classifier or reward model. It gets text, so its tokenizer need not be the actor's."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -13,7 +14,7 @@ from rlhfuse.reward_function import Completion
 from rlhfuse.spec.rewards import ModelReward
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.kernels import fit_kernels
-from rlhfuse_services.modeling.loading import load_module, load_tokenizer
+from rlhfuse_services.modeling.loading import fingerprint, load_module, load_tokenizer
 from rlhfuse_services.modeling.text import encode_messages, encode_text
 from rlhfuse_services.samples import Score
 
@@ -27,12 +28,17 @@ class ModelRewardSource:
         self._tokenizer = load_tokenizer(reward.path, f"{field}.path")
         self._module, _ = load_module(AutoModelForSequenceClassification, reward.path, f"{field}.path", device)
         self._config: Any = self._module.config.get_text_config()
+        self.fingerprint = fingerprint(self._module)
         fit_kernels(self._module, device)
+        for layer in self._module.modules():
+            if isinstance(layer, torch.nn.Linear) and layer.out_features == self._config.num_labels:
+                vars(layer)["forward"] = partial(_in_float32, layer)
         self._window = self._tokenizer.model_max_length
         if (positions := getattr(self._config, "max_position_embeddings", None) or 0) > 0:
             self._window = min(self._window, positions - _reserved_positions(self._module))
 
-    def score(self, completions: Sequence[Completion]) -> list[Score]:
+    def score(self, groups: Sequence[Sequence[Completion]]) -> list[Score]:
+        completions = list(chain.from_iterable(groups))
         scores: dict[int, Score] = {}
         inputs: dict[int, list[int]] = {}
         for index, completion in enumerate(completions):
@@ -50,11 +56,11 @@ class ModelRewardSource:
         prompt, text = completion.prompt, completion.text
         if self._reward.input == "conversation":
             if isinstance(prompt, str):
-                text = prompt + text
+                text = prompt + completion.gap + text
             elif self._tokenizer.chat_template:
-                return encode_messages(self._tokenizer, _conversation(prompt, text))
+                return encode_messages(self._tokenizer, _conversation(prompt, completion))
             else:
-                text = "\n\n".join(message["content"] for message in _conversation(prompt, text))
+                text = "\n\n".join(message["content"] for message in _conversation(prompt, completion))
         # A tokenizer that adds no special tokens gives nothing for an empty completion.
         return encode_text(self._tokenizer, text) or [self._tokenizer.eos_token_id or 0]
 
@@ -97,10 +103,16 @@ class ModelRewardSource:
         return values
 
 
-def _conversation(prompt: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+def _in_float32(head: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    """In bfloat16 a reward would have three digits, and close samples would tie."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return torch.nn.functional.linear(hidden.float(), head.weight, head.bias)
+
+
+def _conversation(prompt: list[dict[str, Any]], completion: Completion) -> list[dict[str, Any]]:
     if prompt[-1]["role"] == "assistant":  # the completion went on with this message
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]
-    return [*prompt, {"role": "assistant", "content": text}]
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + completion.gap + completion.text}]
+    return [*prompt, {"role": "assistant", "content": completion.text}]
 
 
 def _reserved_positions(module: Any) -> int:

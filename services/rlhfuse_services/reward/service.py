@@ -12,6 +12,7 @@ from rlhfuse_proto.v1 import samples_pb2
 from rlhfuse_proto.v1.reward_pb2_grpc import RewardServicer
 from rlhfuse_services.modeling.models import Critic, Policy
 from rlhfuse_services.modeling.packing import evaluate
+from rlhfuse_services.modeling.text import decode_completion
 from rlhfuse_services.reward.source import RewardSource
 from rlhfuse_services.samples import Group, samples_of
 from rlhfuse_services.weights.versioned import Versioned
@@ -35,7 +36,7 @@ class RewardService(RewardServicer):
         self, request_iterator: Iterator[samples_pb2.Group], context: grpc.ServicerContext
     ) -> Iterator[samples_pb2.Group]:
         groups = [decode_group(message) for message in request_iterator]
-        completions = [completion for group in groups for completion in self._read(group)]
+        completions = [list(self._read(group)) for group in groups]
         # Python rewards run in their own processes meanwhile; models take turns on the device.
         scoring = [self._threads.submit(source.score, completions) for source in self._sources]
         self._run_models(groups)
@@ -44,13 +45,12 @@ class RewardService(RewardServicer):
         return map(encode_group, groups)
 
     def _read(self, group: Group) -> Iterator[Completion]:
+        prompt_ids = group.prompt_ids.tolist()
         for sample in group.samples:
             ids = sample.completion_ids.tolist()
-            sample.completion = self._tokenizer.decode(
-                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
+            sample.completion, gap = decode_completion(self._tokenizer, prompt_ids, ids)
             row = json.loads(group.row_json)  # afresh, since a reward function may change what it is given
-            yield Completion(row["prompt"], row["columns"], sample.completion, ids)
+            yield Completion(row["prompt"], row["columns"], sample.completion, ids, gap)
 
     def _run_models(self, groups: Sequence[Group]) -> None:
         if reference := self._reference:

@@ -8,5 +8,5 @@ from rlhfuse_services.samples import Score
 
 
 class RewardSource(Protocol):
-    def score(self, completions: Sequence[Completion]) -> list[Score]:
-        """One score for each completion. A completion that cannot be scored fails alone."""
+    def score(self, groups: Sequence[Sequence[Completion]]) -> list[Score]:
+        """One score for each completion, group after group. A completion that cannot be scored fails alone."""

@@ -47,6 +47,7 @@ class Assembly:
         self.device = Device.pick(local_index, local_count)
         self._trained: list[Versioned[TokenModel]] = []
         self._windows: list[int] = []
+        self.fingerprints: dict[str, str] = {}
 
     @property
     def context_window(self) -> int:
@@ -81,7 +82,7 @@ class Assembly:
     @cached_property
     def _actor(self) -> Versioned[Policy]:
         policy = loading.load_policy(self._spec.models.actor.path, _ACTOR, self.device, self._spec.sampling)
-        self._admit(policy, self._spec.models.actor.path, _ACTOR)
+        self._admit("actor", policy, self._spec.models.actor.path, _ACTOR)
         self._trained.append(actor := Versioned("actor", policy))
         return actor
 
@@ -91,7 +92,7 @@ class Assembly:
             return None
         path, field = self._spec.critic.path, "spec.models.critic.path" if self._spec.models.critic else _ACTOR
         model = loading.load_critic(path, field, self.device, self._spec.training.seed)
-        self._admit(model, path, field)
+        self._admit("critic", model, path, field)
         self._trained.append(critic := Versioned("critic", model))
         return critic
 
@@ -100,11 +101,12 @@ class Assembly:
             return None
         path, field = self._spec.reference.path, "spec.models.reference.path" if self._spec.models.reference else _ACTOR
         policy = loading.load_policy(path, field, self.device, self._spec.sampling)
-        self._admit(policy, path, field)
+        self._admit("reference", policy, path, field)
         return loading.freeze(policy)
 
-    def _admit(self, model: TokenModel, path: str, field: str) -> None:
+    def _admit(self, role: str, model: TokenModel, path: str, field: str) -> None:
         """Every language model reads the actor's token ids."""
+        self.fingerprints[f"spec.models.{role}"] = loading.fingerprint(model.module)
         self._windows.append(model.config.max_position_embeddings)
         actor = self._spec.models.actor.path
         if path == actor:
@@ -130,6 +132,7 @@ class Assembly:
             if isinstance(reward, PythonReward):
                 sources[index] = PythonRewardSource(reward, field, columns)
             else:
-                sources[index] = ModelRewardSource(reward, field, self.device, budget)
+                sources[index] = source = ModelRewardSource(reward, field, self.device, budget)
+                self.fingerprints[field] = source.fingerprint
         in_order = [sources[index] for index in sorted(sources)]
         return RewardService(in_order, self._tokenizer, self._reference(), self._critic, budget)

@@ -41,7 +41,11 @@ class Host(WorkerServicer):
         roles = {Role(role) for role in request.roles}
         assembly.device.run(assembly.add_services, self._server, roles, request.data_columns, self._listen_host)
         self._assembly = assembly
-        return messages.StartResponse(context_window=assembly.context_window, device=str(assembly.device.place))
+        return messages.StartResponse(
+            context_window=assembly.context_window,
+            device=str(assembly.device.place),
+            model_fingerprints=assembly.fingerprints,
+        )
 
     def Encode(self, request: messages.EncodeRequest, context: grpc.ServicerContext) -> messages.EncodeResponse:
         assembly, response = self._started(), messages.EncodeResponse()
