@@ -61,11 +61,14 @@ def run_trl(job: list[str], micro_batch: int) -> Run:
 
 
 def best_micro_batch(job: list[str], samples: int) -> int:
-    """Times one step at each size that divides the batch, from the smallest, until a size is clearly slower."""
+    """Tries each size that divides the batch, from the smallest, until one is clearly slower.
+
+    It times the second step, since the first pays for fresh memory, and larger sizes need more of it.
+    """
     seconds: dict[int, float] = {}
     for size in (size for size in range(1, samples + 1) if samples % size == 0):
-        seconds[size] = run_trl([*job, "--set", "training.steps=1"], size).mean("step_seconds")
-        print(f"TRL with micro-batches of {size}: {seconds[size]:.1f} s for the first step", flush=True)
+        seconds[size] = run_trl([*job, "--set", "training.steps=2"], size).steps[-1]["step_seconds"]
+        print(f"TRL with micro-batches of {size}: {seconds[size]:.1f} s for the second step", flush=True)
         if seconds[size] > 1.02 * min(seconds.values()):
             break
     return min(seconds, key=lambda size: seconds[size])
