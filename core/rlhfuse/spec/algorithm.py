@@ -19,7 +19,7 @@ class PolicyGradient(Section):
     clip_range_high: Positive | None = None
     """A separate upper range (DAPO uses 0.28). Default: `clipRange`."""
     loss_aggregation: Literal["token", "sequence", "constant"] = "token"
-    """Mean over tokens; mean over samples of their token means; or sum over samples x `maxNewTokens` (Dr. GRPO)."""
+    """The mean over tokens; the mean of each sample's mean; or the sum divided by samples x `maxNewTokens`."""
     mask_truncated: bool = False
     """Keep samples that hit `maxNewTokens` out of the loss (DAPO). They still count in the baseline."""
 
