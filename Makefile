@@ -2,8 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint requirements/pins.txt
 STUBS := proto/rlhfuse_proto/v1
+CRD := charts/rlhfuse/files/rlhfjobs.yaml
 
-.PHONY: demo test lint generate check-generated bench
+TAG ?= $(shell sed -n 's/^appVersion: //p' charts/rlhfuse/Chart.yaml)
+IMAGES ?= operator cpu cuda
+BUILD_IMAGE ?= docker build
+PUSH_IMAGE ?= docker push
+IMAGE_ARGUMENTS_operator := --build-arg EXTRA=operator
+IMAGE_ARGUMENTS_cpu := --build-arg TORCH_BACKEND=cpu
+
+.PHONY: demo test test-cluster lint generate check-generated images bench bench-cluster
 
 demo: .venv/.train
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -11,7 +19,18 @@ demo: .venv/.train
 	$(BIN)/python examples/show_learning.py $$run
 
 test: lint
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --ignore tests/cluster
+
+test-cluster: .venv/.dev
+	.ci/with-cluster $(BIN)/pytest tests/cluster $(ARGS)
+
+# make images REGISTRY=registry.example.com/you [IMAGES="operator cpu"] [TAG=...]
+images: $(IMAGES:%=image-%)
+
+image-%:
+	$(if $(REGISTRY),,$(error set REGISTRY, as in: make images REGISTRY=registry.example.com/you))
+	$(BUILD_IMAGE) --file docker/Dockerfile $(IMAGE_ARGUMENTS_$*) --tag $(REGISTRY)/rlhfuse-$*:$(TAG) .
+	$(PUSH_IMAGE) $(REGISTRY)/rlhfuse-$*:$(TAG)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,17 +42,25 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/versus_trl.py $(or $(JOB),examples/positive-reviews/grpo.yaml) $(ARGS)
 
-generate: .venv/.train .venv-proto/.ready
+bench-cluster: .venv/.dev
+	.ci/with-cluster $(BIN)/python benchmarks/on_kubernetes.py $(ARGS)
+
+generate: .venv/.dev .venv-proto/.ready
 	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc -Iproto $(STUBS)/*.proto \
 		--python_out=proto --grpc_python_out=proto --mypy_out=quiet:proto --mypy_grpc_out=quiet:proto
 	$(BIN)/python -m rlhfuse.spec.reference > docs/manifest.md
+	$(BIN)/python -m rlhfuse_operator.crd > $(CRD)
 
 check-generated: generate
-	git diff --exit-code -- $(STUBS) docs/manifest.md
+	git diff --exit-code -- $(STUBS) docs/manifest.md $(CRD)
 
 .venv/.train: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) --editable '.[train]'
+	@touch $@
+
+.venv/.dev: requirements/dev.txt .venv/.train
+	$(BIN)/python $(INSTALL) --editable '.[train,operator]' --requirement $<
 	@touch $@
 
 .venv/.%: requirements/%.txt .venv/.train

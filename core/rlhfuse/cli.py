@@ -33,6 +33,32 @@ def _validate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _submit(arguments: argparse.Namespace) -> int:
+    from rlhfuse.cluster.bundle import bundle
+    from rlhfuse.cluster.kubectl import Kubectl
+    from rlhfuse.cluster.submit import print_objects, submit
+    from rlhfuse.spec.loading import following_paths, read_job
+
+    with following_paths(arguments.manifest):
+        job = read_job(arguments.manifest, arguments.set)
+        job, config_map = bundle(job, arguments.manifest.absolute().parent, arguments.include)
+    if arguments.dry_run:
+        print_objects(job, config_map, arguments.namespace)
+    else:
+        submit(job, config_map, Kubectl(arguments.context, arguments.namespace))
+    return 0
+
+
+def _fetch(arguments: argparse.Namespace) -> int:
+    from rlhfuse.cluster.fetch import fetch
+    from rlhfuse.cluster.kubectl import Kubectl
+
+    output = (arguments.output or Path("runs", arguments.name)).absolute()
+    kubectl = Kubectl(arguments.context, arguments.namespace)
+    fetch(arguments.name, output, kubectl, with_checkpoints=arguments.checkpoints)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rlhfuse", description="Train a language model from an RLHFJob manifest.")
     parser.add_argument("--version", action="version", version=f"rlhfuse {version('rlhfuse')}")
@@ -53,6 +79,23 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run)
     validate = commands.add_parser("validate", parents=[manifest], help="check a manifest and its data")
     validate.set_defaults(command=_validate)
+
+    cluster = argparse.ArgumentParser(add_help=False)
+    cluster.add_argument("--namespace", "-n", help="as in kubectl")
+    cluster.add_argument("--context", help="as in kubectl")
+    submit = commands.add_parser(
+        "submit", parents=[manifest, cluster], help="train on Kubernetes, with the small files that the manifest names"
+    )
+    submit.add_argument(
+        "--include", type=Path, action="append", default=[], metavar="FILE", help="another file that reward code opens"
+    )
+    submit.add_argument("--dry-run", action="store_true", help="print the objects, and reach no cluster")
+    submit.set_defaults(command=_submit)
+    fetch = commands.add_parser("fetch", parents=[cluster], help="copy a job's model, metrics and samples here")
+    fetch.add_argument("name", metavar="NAME", help="the RLHFJob")
+    fetch.add_argument("--output", type=Path, metavar="DIR", help="where to put them (default: runs/NAME)")
+    fetch.add_argument("--checkpoints", action="store_true", help="copy the checkpoint too, so that `run` can resume")
+    fetch.set_defaults(command=_fetch, set=[])
     return parser
 
 

@@ -4,6 +4,8 @@ import difflib
 import sys
 from collections.abc import Callable, Iterable
 
+from rlhfuse.redaction import redact
+
 INTERRUPTED = 130
 
 
@@ -28,7 +30,7 @@ def exit_status(command: Callable[[], int]) -> int:
     try:
         return command()
     except JobError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
+from rlhfuse import hub
 from rlhfuse.errors import UserError, suggest
 from rlhfuse.spec.rewards import ModelReward
 
@@ -37,9 +38,9 @@ def read_config(path: str, field: str) -> dict[str, Any]:
     try:
         config = json.loads(_read(path, "config.json"))
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError) as error:
-        raise UserError(
+        raise hub.kind_of_failure(error)(
             f"{field}: '{path}' is neither a folder beside the manifest nor a model that the hub will serve. "
-            f"Check the name, the connection and, for a private or gated model, HF_TOKEN. ({type(error).__name__})"
+            f"{hub.ADVICE} ({type(error).__name__})"
         ) from None
     except (OSError, ValueError) as error:
         raise UserError(f"{field}: cannot read the config.json of {path}: {error}") from None

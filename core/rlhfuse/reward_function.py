@@ -14,6 +14,7 @@ from typing import Any
 
 from rlhfuse.data.rows import Prompt
 from rlhfuse.errors import UserError, suggest
+from rlhfuse.redaction import redact
 from rlhfuse.spec.rewards import PythonReward
 
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids")
@@ -104,7 +105,7 @@ def describe_failure(error: BaseException, source: str) -> str:
     """The exception, and the innermost line of the user's own file that led to it."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
     place = f" ({source}, line {lines[-1]})" if lines else ""
-    return f"{type(error).__name__}: {error!s:.300}{place}"
+    return f"{type(error).__name__}: {redact(str(error)):.300}{place}"
 
 
 async def _gather(awaitables: Sequence[Any]) -> list[Any]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from rlhfuse import hub
 from rlhfuse.errors import UserError, suggest
-from rlhfuse.spec.job import Data
+from rlhfuse.spec.job import HUB_SCHEME, Data
 
 MAX_ROW_CHARACTERS = 8 << 20
 _STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -28,9 +29,10 @@ class Row:
 
 def read_rows(data: Data) -> list[Row]:
     rows = []
+    source = hub.download(data.path, "spec.data.path") if data.path.startswith(HUB_SCHEME) else Path(data.path)
     try:
         # Undecodable bytes pass through as surrogates, so that the row that holds them can be named.
-        with Path(data.path).open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with source.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for line, text in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), start=1):
                 if text.strip():
                     rows.append(_parse_row(text, line, data))

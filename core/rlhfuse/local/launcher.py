@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rlhfuse.errors import JobError, UserError
 from rlhfuse.local.process import LocalProcess
-from rlhfuse.planning.topology import MEMORY_ENVIRONMENT, TOKEN_VARIABLE, plan_workers
+from rlhfuse.planning.topology import PROCESS_ENVIRONMENT, TOKEN_VARIABLE, plan_workers
 from rlhfuse.spec.job import RLHFJob
 
 LOOPBACK = "127.0.0.1"
@@ -42,7 +42,7 @@ def run_locally(job: RLHFJob, output: Path) -> int:
             arguments = ["--output", str(output), "--workers", *addresses]
             coordinator = LocalProcess("the coordinator", "rlhfuse_services.coordinator", arguments, environment)
             running.callback(coordinator.stop, grace_seconds=2)  # time to give the terminal its cursor back
-            coordinator.send_input(job.model_dump_json())
+            coordinator.send_input(job.without_cluster_fields().model_dump_json())
             return _supervise(coordinator, workers)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
@@ -51,14 +51,8 @@ def run_locally(job: RLHFJob, output: Path) -> int:
 
 def _environment() -> dict[str, str]:
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    defaults = {
-        **MEMORY_ENVIRONMENT,
-        "GRPC_VERBOSITY": "NONE",
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONIOENCODING": ":backslashreplace",
-    }
     fixed = {TOKEN_VARIABLE: secrets.token_hex(32), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    return {**defaults, **os.environ, **fixed}
+    return {**PROCESS_ENVIRONMENT, **os.environ, **fixed}
 
 
 def _supervise(coordinator: LocalProcess, workers: Sequence[LocalProcess]) -> int:

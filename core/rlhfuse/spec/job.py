@@ -1,17 +1,20 @@
 """The RLHFJob manifest, and the rules that span its sections."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from rlhfuse.spec.algorithm import Algorithm, DynamicSampling, Grpo, OverlongPenalty, Ppo, Reinforce
+from rlhfuse.spec.cluster import ClusterFields
+from rlhfuse.spec.pods import Pods
 from rlhfuse.spec.rewards import Reward
 from rlhfuse.spec.section import Contradiction, Count, Section, Text
 from rlhfuse.spec.training import Sampling, Training
 from rlhfuse.spec.workers import Fusion, Workers
 
 MAX_SAMPLES_PER_STEP = 1 << 20
+HUB_SCHEME = "hf://"
 
 
 class Model(Section):
@@ -30,7 +33,7 @@ class Models(Section):
 
 class Data(Section):
     path: Text
-    """A JSON Lines file with one prompt a row."""
+    """A JSON Lines file with one prompt a row: a path, or `hf://datasets/ORG/NAME/FILE`."""
     prompt_column: Text = "prompt"
     """The column that holds the prompt, as text or as chat messages."""
     shuffle: bool = True
@@ -39,15 +42,23 @@ class Data(Section):
     """Longer prompts are skipped and counted. Default: the models' window less `maxNewTokens`."""
 
 
-class JobSpec(Section):
+class JobSpec(ClusterFields):
     algorithm: Algorithm
+    """How rewards become updates. `name` decides which other fields apply."""
     models: Models
+    """The language models."""
     data: Data
+    """The prompts."""
     rewards: Annotated[list[Reward], Field(min_length=1, max_length=64)]
+    """A sample's reward is the weighted sum of these. `type` decides which other fields apply."""
     sampling: Sampling = Sampling()
+    """How completions are drawn."""
     training: Training = Training()
+    """Steps, batch sizes and the optimizer."""
     workers: Workers = Workers()
+    """Processes on one machine, pods on Kubernetes. They never change what is learned."""
     fusion: Fusion = Fusion()
+    """Which stages overlap. It never changes what is learned."""
 
     @property
     def reference(self) -> Model | None:
@@ -123,3 +134,10 @@ class RLHFJob(Section):
     kind: Literal["RLHFJob"]
     metadata: Metadata
     spec: JobSpec
+    """What to train, on what, and with which workers."""
+
+    def without_cluster_fields(self) -> Self:
+        """What training reads and a run's folder records. A pod template may hold a secret."""
+        of_roles = {role: set(Pods.model_fields) for role in ("generation", "reward", "trainer")}
+        unwanted: Any = {"spec": dict.fromkeys(ClusterFields.model_fields, True) | {"workers": of_roles}}
+        return self.model_validate(self.model_dump(exclude=unwanted, exclude_unset=True))

@@ -1,6 +1,7 @@
 """Reads a manifest file, applies `--set` overrides, and anchors its local paths."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,51 @@ from ruamel.yaml.error import YAMLError
 from rlhfuse.errors import UserError
 from rlhfuse.spec.diagnostics import describe
 from rlhfuse.spec.job import RLHFJob
+from rlhfuse.spec.paths import is_surely_folder, map_paths
 
 MAX_MANIFEST_BYTES = 256 * 1024
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> RLHFJob:
+    """With its local paths made absolute."""
+    folder = path.absolute().parent
+
+    def anchor(file: str, _: str) -> str:
+        return str(local_path(folder, file).resolve())
+
+    with following_paths(path):
+        return map_paths(
+            read_job(path, overrides),
+            file=anchor,
+            model=lambda name, field: anchor(name, field) if is_local_model(folder, name) else name,
+        )
+
+
+def local_path(folder: Path, path: str) -> Path:
+    return folder / (Path.home() / path[2:] if path.startswith("~/") else path)
+
+
+def is_local_model(folder: Path, name: str) -> bool:
+    return is_surely_folder(name) or local_path(folder, name).is_dir()
+
+
+@contextmanager
+def following_paths(manifest: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"{manifest} holds a path that cannot be followed: {error!s:.300}") from None
+
+
+def read_job(path: Path, overrides: Sequence[str] = ()) -> RLHFJob:
+    """With its paths as they were written."""
     document = _read_document(path)
     for override in overrides:
         _apply_override(document, override)
     try:
-        job = RLHFJob.model_validate(document)
+        return RLHFJob.model_validate(document)
     except ValidationError as error:
         raise UserError("\n  ".join([f"{path} is not a valid RLHFJob", *describe(error)])) from None
-    try:
-        return _anchor_paths(job, path.absolute().parent)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(f"{path} holds a path that cannot be followed: {error!s:.300}") from None
 
 
 def _parse(source: bytes | str, origin: str) -> list[Any]:
@@ -78,23 +108,3 @@ def _with_value(node: Any, keys: Sequence[str], value: Any, path: str) -> Any:
         raise UserError(f"--set {path}: '{key}' lies inside a value that has no fields")
     fields = node or {}
     return fields | {key: _with_value(fields.get(key), rest, value, path)}
-
-
-def _anchor_paths(job: RLHFJob, folder: Path) -> RLHFJob:
-    def anchor(path: str) -> str:
-        return str((folder / (Path.home() / path[2:] if path.startswith("~/") else path)).resolve())
-
-    def anchor_model(path: str) -> str:
-        is_local = path.startswith((".", "/", "~")) or path.count("/") > 1 or Path(anchor(path)).is_dir()
-        return anchor(path) if is_local else path
-
-    document = job.model_dump()
-    spec = document["spec"]
-    spec["data"]["path"] = anchor(spec["data"]["path"])
-    for section in [*filter(None, spec["models"].values()), *spec["rewards"]]:
-        if "path" in section:
-            section["path"] = anchor_model(section["path"])
-        elif ".py:" in section["function"]:
-            file, _, name = section["function"].rpartition(":")
-            section["function"] = f"{anchor(file)}:{name}"
-    return RLHFJob.model_validate(document)

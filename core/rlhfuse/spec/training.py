@@ -47,8 +47,8 @@ class Training(Section):
     """AdamW's epsilon."""
     weight_decay: NonNegative = 0.0
     """Applies to matrices, not to biases or norms."""
-    max_grad_norm: Positive | None = 1.0
-    """Each model's gradient is clipped to this norm. `null`: no clipping."""
+    max_grad_norm: NonNegative | None = 1.0
+    """Each model's gradient is clipped to this norm. `0` or `null`: no clipping."""
     micro_batch_tokens: Count | None = None
     """Tokens in one forward pass: it sets memory use, never the result. Default: 512 on a CPU, 4,096 on a GPU."""
     checkpoint_every: Count = 10

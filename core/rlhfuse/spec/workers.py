@@ -1,16 +1,27 @@
 """`spec.workers` and `spec.fusion`: where and when work happens. Neither changes what is learned."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rlhfuse.spec.section import Count, Natural, Seconds, Section
+from rlhfuse.spec.pods import Pods
+from rlhfuse.spec.section import Contradiction, Count, Natural, Seconds, Section
 
 MAX_REPLICAS = 1024
 DedicatedReplicas = Annotated[Natural, Field(le=MAX_REPLICAS)]
 
 
-class GenerationWorkers(Section):
+class DedicatedWorkers(Pods):
+    replicas: DedicatedReplicas = 0
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        if not self.replicas and (self.resources or self.pod_template):
+            raise Contradiction("replicas", "is 0, so no pod would get this role's resources or podTemplate")
+        return self
+
+
+class GenerationWorkers(DedicatedWorkers):
     replicas: DedicatedReplicas = 0
     """Dedicated generation workers. At 0 the trainer's workers generate."""
     engine: Literal["torch"] = "torch"
@@ -19,12 +30,12 @@ class GenerationWorkers(Section):
     """Most samples that a worker decodes at once, in whole groups. Free memory may lower it."""
 
 
-class RewardWorkers(Section):
+class RewardWorkers(DedicatedWorkers):
     replicas: DedicatedReplicas = 0
     """Dedicated workers for rewards, the reference and the critic's values. At 0 the trainer's workers score."""
 
 
-class TrainerWorkers(Section):
+class TrainerWorkers(Pods):
     replicas: Annotated[Count, Field(le=MAX_REPLICAS)] = 1
     """Data-parallel trainers, each with a whole copy of the trained models."""
     backend: Literal["torch"] = "torch"
@@ -37,8 +48,11 @@ class TrainerWorkers(Section):
 
 class Workers(Section):
     generation: GenerationWorkers = GenerationWorkers()
+    """The workers that sample completions."""
     reward: RewardWorkers = RewardWorkers()
+    """The workers that score them."""
     trainer: TrainerWorkers = TrainerWorkers()
+    """The workers that update the weights."""
     health_deadline_seconds: Seconds = 60
     """A worker that answers no health check for this long has failed."""
     call_deadline_seconds: Seconds = 21_600

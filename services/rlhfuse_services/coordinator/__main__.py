@@ -7,7 +7,9 @@ from pathlib import Path
 from rlhfuse.errors import exit_status
 from rlhfuse.local.lifeline import Lifeline
 from rlhfuse.spec.job import RLHFJob
+from rlhfuse_services.coordinator.destination import Destination
 from rlhfuse_services.coordinator.job import run_job
+from rlhfuse_services.coordinator.progress import Progress
 
 
 def main() -> int:
@@ -17,7 +19,12 @@ def main() -> int:
     arguments = parser.parse_args()
     Lifeline()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # asyncio unwinds on SIGINT
-    asyncio.run(run_job(RLHFJob.model_validate_json(sys.stdin.buffer.read()), arguments.output, arguments.workers))
+    job = RLHFJob.model_validate_json(sys.stdin.buffer.read())
+
+    async def workers() -> list[str]:
+        return list(arguments.workers)
+
+    asyncio.run(run_job(job, Destination(arguments.output, "--output"), workers, Progress(job.spec.training.steps)))
     return 0
 
 

@@ -16,6 +16,7 @@ from rlhfuse_proto.v1 import trainer_pb2, weights_pb2, worker_pb2
 from rlhfuse_services.coordinator.updates import Outcome, Update, share_out
 from rlhfuse_services.wire.codec import encode_group
 from rlhfuse_services.wire.peer import Peer
+from rlhfuse_services.wire.settings import host_of
 
 Result = TypeVar("Result")
 
@@ -123,7 +124,7 @@ class Fleet:
 
     async def _join_trainers(self) -> None:
         port = (await self._lead.call(self._lead.trainer.OpenRendezvous, Empty())).port
-        host, replicas = self._lead.address.rpartition(":")[0], len(self._trainers)
+        host, replicas = host_of(self._lead.address), len(self._trainers)
         await concurrently(
             trainer.call(
                 trainer.trainer.Join, trainer_pb2.JoinRequest(host=host, port=port, rank=rank, replicas=replicas)

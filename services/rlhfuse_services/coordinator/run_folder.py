@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Self
 
 from rlhfuse.data.rows import Row
-from rlhfuse.errors import UserError
+from rlhfuse.errors import JobError, UserError
 from rlhfuse.spec.job import RLHFJob
 from rlhfuse_services.coordinator import atomic
+from rlhfuse_services.coordinator.destination import Destination
 from rlhfuse_services.coordinator.metrics import MetricsLine
 from rlhfuse_services.coordinator.run_record import RunRecord, data_digest
 from rlhfuse_services.coordinator.sample_lines import sample_lines
@@ -20,80 +21,87 @@ from rlhfuse_services.samples import Group
 
 _LOCK = ".lock"
 _NOT_CONTENT = {_LOCK, f"run.json{atomic.PARTIAL}", "lost+found", ".DS_Store"}
-_ELSEWHERE = "choose another --output"
+
+
+class AlreadyFinished(Exception):
+    """This very job, and not only one of its name, has finished here before."""
+
+    def __init__(self, last_line: MetricsLine | None) -> None:
+        self.last_line = last_line
 
 
 class RunFolder:
-    def __init__(self, path: Path, record: RunRecord) -> None:
-        self.path, self._record = path, record
-        self.model, self._metrics, self._samples = path / "model", path / "metrics.jsonl", path / "samples"
-        self.checkpoints, self._record_path = path / "checkpoints", path / "run.json"
+    def __init__(self, place: Destination, record: RunRecord) -> None:
+        self.place, self._record = place, record
 
     @classmethod
     @contextmanager
-    def claim(cls, path: Path, job: RLHFJob, rows: Sequence[Row]) -> Iterator[Self]:
-        folder = cls(path, RunRecord(job=job, data_sha256=data_digest(rows)))
+    def claim(cls, place: Destination, job: RLHFJob, rows: Sequence[Row]) -> Iterator[Self]:
+        path, folder = place.path, cls(place, RunRecord(job=job, data_sha256=data_digest(rows), owner=place.owner))
         if path.exists() and not path.is_dir():
-            raise UserError(f"{path} is a file; {_ELSEWHERE}")
+            raise UserError(f"{path} is a file; {place.advice}")
         path.mkdir(parents=True, exist_ok=True)
-        if not folder._record_path.exists() and {entry.name for entry in path.iterdir()} - _NOT_CONTENT:
-            raise UserError(f"{path} is not empty, and holds no rlhfuse run; {_ELSEWHERE}")
+        if not place.record.exists() and {entry.name for entry in path.iterdir()} - _NOT_CONTENT:
+            raise UserError(f"{path} is not empty, and holds no rlhfuse run; {place.advice}")
         with (path / _LOCK).open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it when the holder dies
             except BlockingIOError:
-                raise UserError(f"{path} is in use by a run that is still going; {_ELSEWHERE}") from None
+                raise JobError(f"{path} is in use by a run that is still going; {place.advice}") from None
             folder._check_resumable()
             yield folder
 
-    def begin_after(self, step: int, model_fingerprints: dict[str, str]) -> None:
-        """Drops the lines of later steps, which no checkpoint holds, and which will be run again."""
+    def begin_after(self, step: int, model_fingerprints: dict[str, str]) -> list[MetricsLine]:
+        """Drops the lines of later steps, which no checkpoint holds and which will be run again. Returns the rest."""
         self._record.model_fingerprints = model_fingerprints
         self._check_resumable()
-        self._record.write(self._record_path)
-        for folder in (self._samples, self.checkpoints):
+        self._record.write(self.place.record)
+        for folder in (self.place.samples, self.place.checkpoints):
             folder.mkdir(exist_ok=True)
-        atomic.write_file(self._metrics, "".join(json.dumps(line) + "\n" for line in self.read_metrics()[:step]))
-        for file in self._samples.glob("*.jsonl"):
+        kept = self.read_metrics()[:step]
+        atomic.write_file(self.place.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+        for file in self.place.samples.glob("*.jsonl"):
             if file.stem.isdecimal() and int(file.stem) > step:
                 file.unlink()
+        return kept
 
     def record(self, line: MetricsLine, groups: Sequence[Group]) -> None:
-        atomic.write_file(
-            self._samples / f"{line['step']:06d}.jsonl", "".join(sample_lines(groups, self._record.job.spec))
-        )
-        with self._metrics.open("a") as file:
+        atomic.write_file(self.place.samples_of(line["step"]), "".join(sample_lines(groups, self._record.job.spec)))
+        with self.place.metrics.open("a") as file:
             print(json.dumps(line), file=file, flush=True)
             os.fsync(file)
 
     def read_metrics(self) -> list[MetricsLine]:
         """Less a last line that a crash cut short."""
         try:
-            return [json.loads(line) for line in self._metrics.read_bytes().split(b"\n")[:-1]]
+            return [json.loads(line) for line in self.place.metrics.read_bytes().split(b"\n")[:-1]]
         except FileNotFoundError:
             return []
         except ValueError as error:
-            raise UserError(f"{self._metrics} is damaged: {error}") from None
+            raise UserError(f"{self.place.metrics} is damaged: {error}") from None
 
     @contextmanager
     def exporting(self) -> Iterator[Path]:
-        with atomic.writing_folder(self.model) as destination:
+        with atomic.writing_folder(self.place.model) as destination:
             yield destination
             for file in destination.glob("*.safetensors"):  # written as private, whatever the user's umask
-                shutil.copymode(self._record_path, file)
+                shutil.copymode(self.place.record, file)
         self._record.finished = True
-        self._record.write(self._record_path)
+        self._record.write(self.place.record)
 
     def _check_resumable(self) -> None:
-        if not self._record_path.exists():
+        if not self.place.record.exists():
             return
-        stored = RunRecord.read(self._record_path)
-        if stored.finished or self.model.exists():
-            raise UserError(f"{self.path} holds the finished run of '{stored.job.metadata.name}'; {_ELSEWHERE}")
+        stored = RunRecord.read(self.place.record)
+        if stored.finished or self.place.model.exists():
+            if stored.owner and stored.owner == self.place.owner:
+                raise AlreadyFinished(next(reversed(self.read_metrics()), None))
+            name = stored.job.metadata.name
+            raise UserError(f"{self.place.path} holds the finished run of '{name}'; {self.place.advice}")
         # A try that ended before its first step holds nothing to protect, and the manifest is often what needed fixing.
-        has_steps = self.read_metrics() or any(self._samples.glob("*")) or any(self.checkpoints.glob("*"))
+        has_steps = self.read_metrics() or any(self.place.samples.glob("*")) or any(self.place.checkpoints.glob("*"))
         if has_steps and (changed := stored.differences(self._record)):
             raise UserError(
-                f"{self.path} holds an unfinished run of another job, "
-                f"which differs in {', '.join(changed)}; {_ELSEWHERE}"
+                f"{self.place.path} holds an unfinished run of another job, "
+                f"which differs in {', '.join(changed)}; {self.place.advice}"
             )

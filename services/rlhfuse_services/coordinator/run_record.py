@@ -32,6 +32,8 @@ class RunRecord(Stored):
     model_fingerprints: dict[str, str] = Field(default_factory=dict)
     """Of the weights as loaded, by the model's place in the spec."""
     finished: bool = False
+    owner: str | None = None
+    """The uid of the RLHFJob that last ran here, if one did."""
 
     def differences(self, given: "RunRecord") -> list[str]:
         """`given` has no fingerprints until its models are loaded."""

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 import psutil
 import torch
 
+from rlhfuse.cluster.names import MEMORY_LIMIT_VARIABLE
 from rlhfuse.errors import JobError
 
 Arguments = ParamSpec("Arguments")
@@ -45,7 +46,9 @@ class Device:
 
     def free_bytes(self) -> int:
         if not self.is_gpu:
-            return psutil.virtual_memory().available // self._sharers
+            free = psutil.virtual_memory().available // self._sharers
+            limit = os.environ.get(MEMORY_LIMIT_VARIABLE)
+            return max(0, min(free, int(limit) - psutil.Process().memory_info().rss)) if limit else free
         reusable = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
         return torch.cuda.mem_get_info(self.place)[0] // self._sharers + reusable
 

@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 
-from rlhfuse.errors import UserError
+from rlhfuse.errors import JobError, UserError
 from rlhfuse.seeds import Purpose, random_stream
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.modeling.attention import IMPLEMENTATION
@@ -24,7 +25,8 @@ def _blaming(field: str, path: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise UserError(f"{field}: cannot load {path}: {error!s:.600}") from None
+        kind = UserError if Path(path).is_absolute() else JobError  # a download that broke off may work next time
+        raise kind(f"{field}: cannot load {path}: {error!s:.600}") from None
 
 
 def load_tokenizer(path: str, field: str) -> Any:

@@ -18,7 +18,8 @@ class Replicas:
 
     def open_rendezvous(self) -> int:
         # Left to itself, the store would listen on every interface.
-        listener = socket.create_server((self._listen_host, 0))
+        family = socket.AF_INET6 if ":" in self._listen_host else socket.AF_INET
+        listener = socket.create_server((self._listen_host, 0), family=family)
         port: int = listener.getsockname()[1]
         self._store = distributed.TCPStore(
             self._listen_host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()

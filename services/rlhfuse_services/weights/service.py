@@ -10,7 +10,7 @@ from rlhfuse_proto.v1.weights_pb2 import FetchRequest, PullRequest, WeightChunk
 from rlhfuse_proto.v1.weights_pb2_grpc import WeightsServicer, WeightsStub
 from rlhfuse_services.modeling.models import TokenModel
 from rlhfuse_services.weights.versioned import Versioned
-from rlhfuse_services.wire.settings import OPTIONS, credentials
+from rlhfuse_services.wire.settings import connect, credentials
 
 
 class WeightsService(WeightsServicer):
@@ -21,7 +21,7 @@ class WeightsService(WeightsServicer):
         return self._models[request.model].send(request.version)
 
     def Pull(self, request: PullRequest, context: grpc.ServicerContext) -> Empty:
-        with grpc.insecure_channel(request.source, OPTIONS) as channel:
+        with connect(request.source) as channel:
             for name, weights in self._models.items():
                 wanted = FetchRequest(model=name, version=request.version)
                 chunks = WeightsStub(channel).Fetch(wanted, timeout=context.time_remaining(), metadata=credentials())

@@ -13,7 +13,7 @@ from rlhfuse.errors import JobError, UserError
 from rlhfuse.planning.topology import WorkerPlan
 from rlhfuse.spec.workers import Workers
 from rlhfuse_proto.v1 import generation_pb2_grpc, reward_pb2_grpc, trainer_pb2_grpc, weights_pb2_grpc, worker_pb2_grpc
-from rlhfuse_services.wire.settings import OPTIONS, credentials
+from rlhfuse_services.wire.settings import connect_async, credentials
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -25,7 +25,7 @@ class Peer:
     def __init__(self, plan: WorkerPlan, address: str, workers: Workers) -> None:
         self.name, self.roles, self.address = plan.name, plan.roles, address
         self._deadlines = workers
-        self.channel = grpc.aio.insecure_channel(address, OPTIONS)
+        self.channel = connect_async(address)
         self.worker = cast("worker_pb2_grpc.WorkerAsyncStub", worker_pb2_grpc.WorkerStub(self.channel))
         self.generation = cast(
             "generation_pb2_grpc.GenerationAsyncStub", generation_pb2_grpc.GenerationStub(self.channel)

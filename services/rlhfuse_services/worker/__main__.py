@@ -5,11 +5,13 @@ from rlhfuse_services.worker.host import Host
 
 parser = argparse.ArgumentParser(description="One worker of a job. The coordinator tells it what to load.")
 parser.add_argument("--host", required=True, help="the address to listen on")
+parser.add_argument("--port", type=int, default=0, help="default: a free one, which is reported to the launcher")
 parser.add_argument("--local-index", type=int, default=0, help="its number among the workers of this machine")
 parser.add_argument("--local-count", type=int, default=1, help="how many workers share this machine")
 arguments = parser.parse_args()
 
-lifeline = Lifeline()
-host = Host(arguments.host, arguments.local_index, arguments.local_count)
-lifeline.report_port(host.port)
+lifeline = None if arguments.port else Lifeline()
+host = Host(arguments.host, arguments.port, arguments.local_index, arguments.local_count)
+if lifeline:
+    lifeline.report_port(host.port)
 host.serve()

@@ -14,20 +14,20 @@ from rlhfuse_proto.v1 import worker_pb2 as messages
 from rlhfuse_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from rlhfuse_services.wire.codec import encode_ids
 from rlhfuse_services.wire.server import create_server
-from rlhfuse_services.wire.settings import job_token
+from rlhfuse_services.wire.settings import job_token, join_address, listen
 
 if TYPE_CHECKING:
     from rlhfuse_services.worker.assembly import Assembly
 
 
 class Host(WorkerServicer):
-    def __init__(self, listen_host: str, local_index: int, local_count: int) -> None:
+    def __init__(self, listen_host: str, port: int, local_index: int, local_count: int) -> None:
         self._listen_host, self._place = listen_host, (local_index, local_count)
         self._assembly: Assembly | None = None
         self._server = create_server(job_token())
         health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self._server)
         add_WorkerServicer_to_server(self, self._server)
-        self.port = self._server.add_insecure_port(f"{listen_host}:0")
+        self.port = listen(self._server, join_address(listen_host, port))
         self._server.start()
 
     def serve(self) -> None:

@@ -1,0 +1,1 @@
+"""What follows from a job and its pods, as pure functions."""

@@ -1,0 +1,30 @@
+"""Waits for a job's worker pods. The operator's start-up deadline bounds the wait."""
+
+import asyncio
+import socket
+
+from rlhfuse.cluster.names import WORKER_PORT
+from rlhfuse.planning.topology import plan_workers
+from rlhfuse.spec.job import JobSpec
+from rlhfuse_services.coordinator.fleet import concurrently
+from rlhfuse_services.wire.settings import join_address
+
+_RETRY_SECONDS = 0.5
+
+
+async def find_workers(spec: JobSpec, hosts: str) -> list[str]:
+    """Their addresses, so that a run of days never again depends on DNS."""
+    return await concurrently(_find(hosts.format(plan.name)) for plan in plan_workers(spec.workers))
+
+
+async def _find(host: str) -> str:
+    while True:
+        try:
+            return await asyncio.to_thread(_listening_address, host)
+        except OSError:
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _listening_address(host: str) -> str:
+    with socket.create_connection((host, WORKER_PORT), timeout=3) as connection:
+        return join_address(connection.getpeername()[0], WORKER_PORT)
