@@ -5,39 +5,9 @@ import pytest
 
 import kube
 from hub import serving
-from kube import NAMESPACE, ClusterJob, Refused, get, kubectl
+from kube import CRD, NAMESPACE, ClusterJob, Refused, get, kubectl, remove_all
 
-CRD = "crd/rlhfjobs.rlhfuse.io"
-SHELL = {
-    "apiVersion": "v1",
-    "kind": "Pod",
-    "metadata": {"name": "shell"},
-    "spec": {
-        "securityContext": kube.RESTRICTED | {"fsGroup": 65532},
-        "terminationGracePeriodSeconds": 1,
-        "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": "shared"}}],
-        "containers": [
-            {
-                "name": "shell",
-                "image": kube.IMAGE,
-                "command": ["sleep", "infinity"],
-                "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-                "volumeMounts": [{"name": "shared", "mountPath": "/storage"}],
-            }
-        ],
-    },
-}
-SHARED = {
-    "apiVersion": "v1",
-    "kind": "PersistentVolumeClaim",
-    "metadata": {"name": "shared"},
-    "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
-}
-
-
-def remove_all():
-    kubectl("delete", "namespace", NAMESPACE, "--ignore-not-found")
-    kubectl("delete", CRD, "--ignore-not-found")
+SHARED_CLAIM = (kube.ROOT / "examples" / "kubernetes" / "shared-claim.yaml").read_text()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,7 +31,7 @@ def installed(actor_path):
         kubectl("create", "namespace", NAMESPACE)
         kubectl("label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted")
         kube.install_chart()
-        kubectl("create", "-f", "-", given={"apiVersion": "v1", "kind": "List", "items": [SHARED, SHELL]})
+        kubectl("create", "-f", "-", given=SHARED_CLAIM.replace("busybox:stable", kube.IMAGE))
         kubectl("wait", "--for=condition=Ready", "pod/shell", "--timeout=5m")
         kube.on_claim("mkdir", "/storage/models")
         kubectl("cp", actor_path, f"shell:{kube.ACTOR}")

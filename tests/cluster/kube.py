@@ -11,16 +11,11 @@ from pathlib import Path
 from running import Job
 
 ROOT = Path(__file__).parents[2]
-NAMESPACE = "rlhfuse-test"
+NAMESPACE, CRD = "rlhfuse-test", "crd/rlhfjobs.rlhfuse.io"
 REGISTRY, TAG = os.environ.get("RLHFUSE_TEST_REGISTRY"), os.environ.get("RLHFUSE_TEST_TAG")
 IMAGE = f"{REGISTRY}/rlhfuse-cpu:{TAG}"
 ENVIRONMENT = os.environ | {"KUBECONFIG": os.environ.get("RLHFUSE_TEST_KUBECONFIG", os.devnull)}
 ACTOR = "/storage/models/actor"
-RESTRICTED = {
-    "runAsNonRoot": True,
-    "runAsUser": 65532,
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 
 
 class Refused(Exception):
@@ -64,6 +59,11 @@ def install_chart(*settings, chart=ROOT / "charts" / "rlhfuse"):
         "--reset-values",
         *options,
     )
+
+
+def remove_all():
+    kubectl("delete", "namespace", NAMESPACE, "--ignore-not-found")
+    kubectl("delete", CRD, "--ignore-not-found")
 
 
 def eventually(read, seconds=120):

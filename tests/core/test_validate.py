@@ -13,7 +13,7 @@ from rlhfuse.spec.job import Data
 from rlhfuse.spec.loading import load_job
 from running import Job
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.yaml"))
+EXAMPLES = sorted(path for path in Path(__file__).parents[2].glob("examples/*/*.yaml") if "RLHFJob" in path.read_text())
 
 
 @pytest.fixture
