@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -75,17 +76,19 @@ def apply_until_pods_exist(jobs: list[Object]) -> tuple[float, float]:
     watch = ["kubectl", "get", "--raw", f"/api/v1/namespaces/{NAMESPACE}/pods?watch=true&resourceVersion=0"]
     names, pods = {job["metadata"]["name"] for job in jobs}, set[str]()
     with subprocess.Popen(watch, stdout=subprocess.PIPE) as watcher, ExitStack() as leaving:
+        background = leaving.enter_context(ThreadPoolExecutor())  # a watch that is not read is closed
         leaving.callback(watcher.kill)
         assert watcher.stdout
         watcher.stdout.readline()  # a pod that exists already: the watch is open
         began = time.perf_counter()
-        kubectl("apply", "--filename=-", document={"apiVersion": "v1", "kind": "List", "items": jobs})
-        applied = time.perf_counter()
+        document = {"apiVersion": "v1", "kind": "List", "items": jobs}
+        applying = background.submit(seconds_for, partial(kubectl, "apply", "--filename=-", document=document))
         while len(pods) < PODS_PER_JOB * len(jobs):
             metadata = json.loads(watcher.stdout.readline())["object"]["metadata"]
             if metadata.get("labels", {}).get("rlhfuse.io/job") in names:
                 pods.add(metadata["name"])
-        return applied - began, time.perf_counter() - began
+        created = time.perf_counter() - began
+        return applying.result(), created
 
 
 def wait_until_explained() -> None:
@@ -101,10 +104,12 @@ def writes() -> int:
 
 def time_one_job(repeats: int) -> None:
     times = []
-    for index in range(repeats):
+    for index in range(1 + repeats):
         times.append(apply_until_pods_exist([unschedulable_job(f"one-{index}")]))
         time.sleep(2)
-    applied, created = zip(*times, strict=True)
+    # An API server that checks owner references refuses those to a new CRD for up to 30 s.
+    print(f"the first job after installing: {times[0][1]:.2f} s")
+    applied, created = zip(*times[1:], strict=True)
     print(f"apply to the last of {PODS_PER_JOB} pods: median {median(created):.2f} s, longest {max(created):.2f} s")
     print(f"  of which kubectl itself: {median(applied):.2f} s")
     kubectl("delete", "rlhfjobs", "--all", "--cascade=foreground")

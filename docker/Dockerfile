@@ -18,6 +18,6 @@ RUN cd /usr/src/rlhfuse \
 COPY . /usr/src/rlhfuse/
 RUN pip install --no-cache-dir --no-deps /usr/src/rlhfuse
 
-# Read by NVIDIA's container runtime alone.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# For NVIDIA's container runtime, and for clusters such as GKE that mount the driver without it.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532:65532

@@ -50,12 +50,17 @@ def _submit(arguments: argparse.Namespace) -> int:
 
 
 def _fetch(arguments: argparse.Namespace) -> int:
-    from rlhfuse.cluster.fetch import fetch
+    from rlhfuse.cluster.fetch import Source, fetch
     from rlhfuse.cluster.kubectl import Kubectl
 
     output = (arguments.output or Path("runs", arguments.name)).absolute()
     kubectl = Kubectl(arguments.context, arguments.namespace)
-    fetch(arguments.name, output, kubectl, with_checkpoints=arguments.checkpoints)
+    fetch(
+        Source(arguments.name, arguments.claim, arguments.image),
+        output,
+        kubectl,
+        with_checkpoints=arguments.checkpoints,
+    )
     return 0
 
 
@@ -92,9 +97,11 @@ def _parser() -> argparse.ArgumentParser:
     submit.add_argument("--dry-run", action="store_true", help="print the objects, and reach no cluster")
     submit.set_defaults(command=_submit)
     fetch = commands.add_parser("fetch", parents=[cluster], help="copy a job's model, metrics and samples here")
-    fetch.add_argument("name", metavar="NAME", help="the RLHFJob")
+    fetch.add_argument("name", metavar="NAME", help="the RLHFJob; with --claim, the folder on it")
     fetch.add_argument("--output", type=Path, metavar="DIR", help="where to put them (default: runs/NAME)")
     fetch.add_argument("--checkpoints", action="store_true", help="copy the checkpoint too, so that `run` can resume")
+    fetch.add_argument("--claim", help="read this PersistentVolumeClaim, when the job has been deleted")
+    fetch.add_argument("--image", help="an rlhfuse image for the pod that reads (default: the job's)")
     fetch.set_defaults(command=_fetch, set=[])
     return parser
 

@@ -80,7 +80,9 @@ class JobStatus(StatusSection):
     retry_time: AwareDatetime | None = None
     """The next attempt begins no sooner."""
     start_time: AwareDatetime | None = None
-    """`activeDeadlineSeconds` counts from here."""
+    """`activeDeadlineSeconds` counts from here. Time in a queue moves it on."""
+    queued_time: AwareDatetime | None = None
+    """Since when its pods have waited for admission."""
     completion_time: AwareDatetime | None = None
     """When it completed or failed. `ttlSecondsAfterFinished` counts from here."""
     last_failure: Failure | None = None

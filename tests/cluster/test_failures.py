@@ -5,9 +5,10 @@ import os
 
 import pytest
 
-from kube import REGISTRY, eventually, get, kubectl, main_container
+from kube import REGISTRY, Refused, eventually, get, kubectl, main_container
 
 NOWHERE = {"spec": {"nodeSelector": {"no": "node"}}}
+NO_DNS = {"spec": {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}}
 
 
 def trainer(**fields):
@@ -39,6 +40,8 @@ def test_a_manifest_applied_without_its_files_says_how_to_send_them(new_job):
     message = failure(job, "InvalidJob")
     assert "cannot read /files/prompts.jsonl" in message
     assert "rlhfuse submit" in message
+    with pytest.raises(Refused, match="holds no run"):
+        job.fetch()
 
 
 def test_failing_rewards_keep_the_workers_logs_and_show_no_secret(new_job):
@@ -76,8 +79,9 @@ def test_out_of_memory(new_job):
         ({"files": {"configMapName": "absent"}}, "FailedMount", 'configmap "absent" not found'),
         ({"storage": {"claimName": "absent"}}, "ClaimNotFound", "PersistentVolumeClaim absent does not exist"),
         ({"podTemplate": {"spec": {"hostNetwork": True}}}, "FailedCreate", "violates PodSecurity"),
+        ({"podTemplate": NO_DNS}, "WorkerUnreachable", "the coordinator cannot reach"),
     ],
-    ids=["image", "resources", "secret", "files", "claim", "security"],
+    ids=["image", "resources", "secret", "files", "claim", "security", "dns"],
 )
 def test_pods_that_cannot_start(new_job, changes, reason, cause):
     job = new_job(backoffLimit=0, **changes).submit()

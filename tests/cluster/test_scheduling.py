@@ -20,6 +20,11 @@ def test_a_gpu_is_freed_for_the_next_job(new_job):
     try:
         on_gpu = {"resources": {"limits": {GPU: 1}}}
         cpu_image = main_container(image=f"{REGISTRY}/rlhfuse-cpu:{TAG}")
+        unusable = new_job("c", workers={"trainer": on_gpu | {"podTemplate": cpu_image}}, backoffLimit=0).submit()
+        unusable.reaches("Failed")
+        assert "was given a GPU, and torch cannot use it" in unusable.described
+
+        cpu_image["spec"]["containers"][0]["env"] = [{"name": "RLHFUSE_NEEDS_GPU", "value": ""}]
         first = new_job("a", workers={"trainer": on_gpu | {"podTemplate": cpu_image}}, training={"steps": 100_000})
         first.submit().reaches("Running")
         second = new_job("b", workers={"trainer": on_gpu}).submit()

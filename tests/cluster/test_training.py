@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -70,6 +72,26 @@ def test_kubectl_apply_takes_the_local_manifest_and_the_default_claim_outlives_i
     claim = get("pvc", f"{job.name}-run")
     assert claim["status"]["phase"] == "Bound"
     assert not claim["metadata"].keys() & {"ownerReferences", "deletionTimestamp"}
+    with pytest.raises(Refused, match=f"add --claim {job.name}-run --image"):
+        job.fetch()
+    assert job.fetch("--claim", f"{job.name}-run", "--image", kube.IMAGE).weights
+
+
+def test_a_dry_run_can_be_applied_and_submit_wins_over_a_patch(new_job):
+    job = new_job(rows=[{"prompt": "x" * 1000}] * 500, podTemplate={"spec": {"nodeSelector": {"no": "yes"}}})
+    kubectl("apply", "--server-side", "-f-", given=kube.rlhfuse("submit", job.manifest, "--dry-run"))
+    job.reaches("Starting")
+    job.patch(suspend=True)
+    job.reaches("Suspended")
+    job.submit("--set=suspend=false").reaches("Starting")
+
+
+def test_submit_says_when_no_operator_answers(new_job):
+    command = [sys.executable, "-m", "rlhfuse", "submit", new_job(suspend=True).manifest, "-n", kube.NAMESPACE]
+    with kube.operator_down():
+        assert b"No operator has" in subprocess.run(command, env=kube.ENVIRONMENT, capture_output=True).stderr
+    again = subprocess.run(command, env=kube.ENVIRONMENT, capture_output=True)
+    assert (again.returncode, again.stderr) == (0, b"")
 
 
 def test_a_private_model_and_data_from_the_hub(new_job, actor_path, serve_hub):

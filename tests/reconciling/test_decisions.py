@@ -81,3 +81,17 @@ def test_backoff_doubles_up_to_six_minutes():
 def test_last_words_fit_a_termination_message():
     for text in ("\x00" * 9000, "语" * 9000, '"' * 9000, "\udc80"):
         assert len(LastWords.of(Standing(), JobError(text)).model_dump_json().encode()) < 4096
+
+
+def test_the_active_deadline_stands_still_in_a_queue():
+    def after(minutes, status, is_queued):
+        job = stored_job(status=status, activeDeadlineSeconds=600)
+        pods = [pod(job, "coordinator"), pod(job, "trainer-0")]
+        pods[0].spec["schedulingGates"] = [{"name": "queue"}] * is_queued
+        return next_status(Observed(job, pods, NOW + timedelta(minutes=minutes))).model_dump()
+
+    status = RUNNING | {"startTime": NOW}
+    timeline = [(4, True, "Queued"), (50, True, "Queued"), (60, False, "Running"), (65, False, "Running")]
+    for minutes, is_queued, phase in [*timeline, (66, False, "Failed")]:
+        status = after(minutes, status, is_queued)
+        assert status["phase"] == phase

@@ -1371,7 +1371,11 @@ spec:
               startTime:
                 format: date-time
                 type: string
-                description: '`activeDeadlineSeconds` counts from here.'
+                description: '`activeDeadlineSeconds` counts from here. Time in a queue moves it on.'
+              queuedTime:
+                format: date-time
+                type: string
+                description: Since when its pods have waited for admission.
               completionTime:
                 format: date-time
                 type: string
@@ -1433,47 +1437,47 @@ spec:
           message: metadata.name should be 63 characters at most
         - rule: '(has(self.spec.storage) ? has(oldSelf.spec.storage) && self.spec.storage == oldSelf.spec.storage : !has(oldSelf.spec.storage))'
           fieldPath: .spec.storage
-          message: cannot change; delete the job, or give this one another name
+          message: cannot change; give the changed job another name
         - rule: "(has(self.spec.files) ? has(oldSelf.spec.files) && self.spec.files == oldSelf.spec.files : !has(oldSelf.spec.files))
             || oldSelf.spec.suspend && has(oldSelf.status) && oldSelf.status.phase == 'Suspended'"
           fieldPath: .spec.files
-          message: can change only while the job is Suspended
+          message: can change only while the job is Suspended. If it has failed, delete it and submit again to resume
         - rule: "(has(self.spec.hubToken) ? has(oldSelf.spec.hubToken) && self.spec.hubToken == oldSelf.spec.hubToken : !has(oldSelf.spec.hubToken))
             || oldSelf.spec.suspend && has(oldSelf.status) && oldSelf.status.phase == 'Suspended'"
           fieldPath: .spec.hubToken
-          message: can change only while the job is Suspended
+          message: can change only while the job is Suspended. If it has failed, delete it and submit again to resume
         - rule: "(has(self.spec.podTemplate) ? has(oldSelf.spec.podTemplate) && self.spec.podTemplate == oldSelf.spec.podTemplate
             : !has(oldSelf.spec.podTemplate)) || oldSelf.spec.suspend && has(oldSelf.status) && oldSelf.status.phase == 'Suspended'"
           fieldPath: .spec.podTemplate
-          message: can change only while the job is Suspended
+          message: can change only while the job is Suspended. If it has failed, delete it and submit again to resume
         - rule: "(has(self.spec.coordinator) ? has(oldSelf.spec.coordinator) && self.spec.coordinator == oldSelf.spec.coordinator
             : !has(oldSelf.spec.coordinator)) || oldSelf.spec.suspend && has(oldSelf.status) && oldSelf.status.phase == 'Suspended'"
           fieldPath: .spec.coordinator
-          message: can change only while the job is Suspended
+          message: can change only while the job is Suspended. If it has failed, delete it and submit again to resume
         - rule: '(has(self.spec.algorithm) ? has(oldSelf.spec.algorithm) && self.spec.algorithm == oldSelf.spec.algorithm
             : !has(oldSelf.spec.algorithm))'
           fieldPath: .spec.algorithm
-          message: cannot change; delete the job, or give this one another name
+          message: cannot change; give the changed job another name
         - rule: '(has(self.spec.models) ? has(oldSelf.spec.models) && self.spec.models == oldSelf.spec.models : !has(oldSelf.spec.models))'
           fieldPath: .spec.models
-          message: cannot change; delete the job, or give this one another name
+          message: cannot change; give the changed job another name
         - rule: '(has(self.spec.data) ? has(oldSelf.spec.data) && self.spec.data == oldSelf.spec.data : !has(oldSelf.spec.data))'
           fieldPath: .spec.data
-          message: cannot change; delete the job, or give this one another name
+          message: cannot change; give the changed job another name
         - rule: '(has(self.spec.rewards) ? has(oldSelf.spec.rewards) && self.spec.rewards == oldSelf.spec.rewards : !has(oldSelf.spec.rewards))'
           fieldPath: .spec.rewards
-          message: cannot change; delete the job, or give this one another name
+          message: cannot change; give the changed job another name
         - rule: '(has(self.spec.sampling) ? has(oldSelf.spec.sampling) && self.spec.sampling == oldSelf.spec.sampling : !has(oldSelf.spec.sampling))'
           fieldPath: .spec.sampling
-          message: cannot change; delete the job, or give this one another name
+          message: cannot change; give the changed job another name
         - rule: '(has(self.spec.training) ? has(oldSelf.spec.training) && self.spec.training == oldSelf.spec.training : !has(oldSelf.spec.training))'
           fieldPath: .spec.training
-          message: cannot change; delete the job, or give this one another name
+          message: cannot change; give the changed job another name
         - rule: "(has(self.spec.workers) ? has(oldSelf.spec.workers) && self.spec.workers == oldSelf.spec.workers : !has(oldSelf.spec.workers))
             || oldSelf.spec.suspend && has(oldSelf.status) && oldSelf.status.phase == 'Suspended'"
           fieldPath: .spec.workers
-          message: can change only while the job is Suspended
+          message: can change only while the job is Suspended. If it has failed, delete it and submit again to resume
         - rule: "(has(self.spec.fusion) ? has(oldSelf.spec.fusion) && self.spec.fusion == oldSelf.spec.fusion : !has(oldSelf.spec.fusion))
             || oldSelf.spec.suspend && has(oldSelf.status) && oldSelf.status.phase == 'Suspended'"
           fieldPath: .spec.fusion
-          message: can change only while the job is Suspended
+          message: can change only while the job is Suspended. If it has failed, delete it and submit again to resume

@@ -45,6 +45,6 @@ class Kubectl:
         return answer
 
 
-def owned_by(job: Object) -> list[Object]:
-    identity = {name: job["metadata"][name] for name in ("name", "uid")}
-    return [{"apiVersion": job["apiVersion"], "kind": job["kind"], **identity}]
+def owned_by(owner: Object) -> list[Object]:
+    identity = {name: owner["metadata"][name] for name in ("name", "uid")}
+    return [{"apiVersion": owner["apiVersion"], "kind": owner["kind"], **identity}]

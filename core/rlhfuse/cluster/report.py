@@ -15,6 +15,7 @@ class Standing(BaseModel):
     reward: float | None = Field(default=None, allow_inf_nan=False, description="The last step's mean reward.")
     kl: float | None = Field(default=None, allow_inf_nan=False, description="The last step's KL to the reference.")
     has_begun: bool = Field(default=False, description="False while the data is read and the models load.")
+    unreachable: str = Field(default="", description="A worker that it has long tried to connect to, and the error.")
 
 
 class LastWords(BaseModel):

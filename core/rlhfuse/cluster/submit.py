@@ -1,15 +1,20 @@
 """`rlhfuse submit`: a manifest and the files beside it, as objects in a cluster."""
 
+import io
 import sys
 from dataclasses import replace
 
 from ruamel.yaml import YAML
 
 from rlhfuse.cluster.kubectl import Kubectl, Object, owned_by
+from rlhfuse.cluster.names import GROUP, PLURAL
+from rlhfuse.errors import JobError
 from rlhfuse.spec.job import RLHFJob
 
 # Server-side, because a client-side apply keeps a copy in an annotation, which holds a quarter of a ConfigMap.
-_APPLY = ("apply", "--server-side", "--filename=-")
+# Forced, so that a manifest wins over an earlier `kubectl patch`, as it does on the client's side.
+_APPLY = ("apply", "--server-side", "--force-conflicts", "--filename=-")
+_OPERATOR_SECONDS = 5
 
 
 def print_objects(job: RLHFJob, config_map: Object | None, namespace: str | None) -> None:
@@ -19,7 +24,8 @@ def print_objects(job: RLHFJob, config_map: Object | None, namespace: str | None
     namespace = namespace or job.metadata.namespace
     for document in filter(None, [config_map, _document(job)]):
         document["metadata"] |= {"namespace": namespace} if namespace else {}
-        yaml.dump(document, sys.stdout)
+        yaml.dump(document, text := io.StringIO())
+        print(text.getvalue().removeprefix("%YAML 1.1\n"), end="")  # kubectl takes a directive for a document
 
 
 def submit(job: RLHFJob, config_map: Object | None, kubectl: Kubectl) -> None:
@@ -32,6 +38,11 @@ def submit(job: RLHFJob, config_map: Object | None, kubectl: Kubectl) -> None:
     if phase := stored.get("status", {}).get("phase"):
         print(f"{name} was already submitted, and is {phase}.")
     print(f"{name} is in the namespace {namespace}. Follow it with: kubectl get rlhfjob {name} -n {namespace} --watch")
+    try:
+        waiting = ("wait", "--for=jsonpath={.status.phase}", f"--timeout={_OPERATOR_SECONDS}s")
+        replace(kubectl, namespace=namespace)(*waiting, f"{PLURAL}.{GROUP}/{name}")
+    except JobError:
+        print(f"No operator has taken it up yet. Is one running, and does it serve {namespace}?", file=sys.stderr)
 
 
 def _document(job: RLHFJob) -> Object:

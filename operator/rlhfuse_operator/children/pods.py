@@ -4,6 +4,7 @@ from functools import reduce
 from typing import Any
 
 from rlhfuse.cluster.kubectl import Object
+from rlhfuse.cluster.names import NEEDS_GPU_VARIABLE
 from rlhfuse.planning.topology import Role
 from rlhfuse.spec.pods import Pods
 from rlhfuse_operator.children.gang import in_pod_group
@@ -63,6 +64,7 @@ def _shape(job: Job, settings: Settings, role: str, output_path: str) -> Object:
         "env": [resource_variable("OMP_NUM_THREADS", cores)] if cores else [],
     }
     if role != COORDINATOR:
+        container["env"] += [{"name": NEEDS_GPU_VARIABLE, "value": "1"}] * has_gpu
         process = worker_process(job, cpu_sharers=1 if has_gpu or cores else len(job.members) - 1)
     else:
         process = coordinator_process(job, output_path)

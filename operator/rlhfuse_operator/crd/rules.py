@@ -15,6 +15,7 @@ _FREE_TO_CHANGE = (
     "ttlSecondsAfterFinished",
 )
 _FREE_WHILE_SUSPENDED = ("workers", "fusion", "coordinator", "podTemplate", "hubToken", "files")
+_SUSPEND_FIRST = "can change only while the job is Suspended. If it has failed, delete it and submit again to resume"
 
 
 def rule(field: str, holds: str, message: str) -> Object:
@@ -97,7 +98,7 @@ def object_rules() -> list[Object]:
         new, old = f"self.spec.{name}", f"oldSelf.spec.{name}"
         same = f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
         if name in _FREE_WHILE_SUSPENDED:
-            rules.append(rule(f"spec.{name}", f"{same} || {suspended}", "can change only while the job is Suspended"))
+            rules.append(rule(f"spec.{name}", f"{same} || {suspended}", _SUSPEND_FIRST))
         elif name not in _FREE_TO_CHANGE:
-            rules.append(rule(f"spec.{name}", same, "cannot change; delete the job, or give this one another name"))
+            rules.append(rule(f"spec.{name}", same, "cannot change; give the changed job another name"))
     return rules

@@ -39,6 +39,14 @@ def startup_deadline(seen: Observed) -> datetime | None:
 
 
 def has_started(seen: Observed) -> bool:
+    return _all_listen(seen) and not seen.unreachable
+
+
+def hold_up(seen: Observed) -> Cause | None:
+    return seen.unreachable if _all_listen(seen) else seen.obstacle or why_waiting(seen.current)
+
+
+def _all_listen(seen: Observed) -> bool:
     return sum(pod.has_started for pod in seen.current) >= len(seen.job.members)
 
 
@@ -46,10 +54,9 @@ def _late_start(seen: Observed) -> Cause | None:
     if not (deadline := startup_deadline(seen)) or seen.now < deadline:
         return None
     late = [pod for pod in seen.current if not pod.has_started]
-    hold_up = seen.obstacle or why_waiting(late)
-    cause = hold_up.message if hold_up else f"waiting for {', '.join(pod.name for pod in late[:3])}"
+    cause = known.message if (known := hold_up(seen)) else f"waiting for {', '.join(pod.name for pod in late[:3])}"
     seconds = seen.job.spec.startup_deadline_seconds
-    return Cause("StartupDeadlineExceeded", f"the pods were not running after {seconds} s: {cause}")
+    return Cause("StartupDeadlineExceeded", f"the job had not started after {seconds} s: {cause}")
 
 
 def backoff(restarts: int) -> timedelta:

@@ -3,8 +3,7 @@
 from datetime import datetime, timedelta
 
 from rlhfuse_operator.decisions.conditions import in_phase
-from rlhfuse_operator.decisions.diagnosis import why_waiting
-from rlhfuse_operator.decisions.failure_policy import backoff, failure_of, has_started
+from rlhfuse_operator.decisions.failure_policy import backoff, failure_of, has_started, hold_up
 from rlhfuse_operator.decisions.observed import Cause, Observed, Retry
 from rlhfuse_operator.job import COORDINATOR
 from rlhfuse_operator.status import Failure, JobStatus
@@ -30,7 +29,8 @@ def next_status(seen: Observed) -> JobStatus:
         return in_phase(seen, status.but(completion_time=seen.now), "Complete", done)
     if job.spec.suspend:
         status = _next_attempt(status) if seen.current or status.pods_created else status
-        status = status.but(start_time=None, attempt_start_time=None, retry_time=None, coordinator_pod=None)
+        times = dict.fromkeys(("start_time", "queued_time", "attempt_start_time", "retry_time"))
+        status = status.but(**times, coordinator_pod=None)
         return in_phase(seen, status, "Suspended", Cause("Suspended", "spec.suspend is true"))
     if _is_overdue(seen):
         cause = Cause("DeadlineExceeded", f"not finished after {job.spec.active_deadline_seconds} s")
@@ -42,7 +42,7 @@ def next_status(seen: Observed) -> JobStatus:
 
 def active_deadline(seen: Observed) -> datetime | None:
     began, seconds = seen.job.status.start_time, seen.job.spec.active_deadline_seconds
-    return began + timedelta(seconds=seconds) if began and seconds else None
+    return began + timedelta(seconds=seconds) if began and seconds and not seen.job.status.queued_time else None
 
 
 def _is_overdue(seen: Observed) -> bool:
@@ -95,11 +95,11 @@ def _under_way(seen: Observed, status: JobStatus) -> JobStatus:
     status = status.but(retry_time=None)
     if gated := next((pod for pod in seen.current if pod.is_queued), None):
         gate = Cause("WaitingForAdmission", f"the pods wait behind the gate {gated.spec['schedulingGates'][0]['name']}")
-        return in_phase(seen, status.but(attempt_start_time=None), "Queued", seen.obstacle or gate)
-    status = status.but(
-        start_time=status.start_time or seen.now, attempt_start_time=status.attempt_start_time or seen.now
-    )
+        status = status.but(attempt_start_time=None, queued_time=status.queued_time or seen.now)
+        return in_phase(seen, status, "Queued", seen.obstacle or gate)
+    began = status.start_time + (seen.now - (status.queued_time or seen.now)) if status.start_time else seen.now
+    status = status.but(start_time=began, queued_time=None, attempt_start_time=status.attempt_start_time or seen.now)
     if has_started(seen):
         return in_phase(seen, status, "Running", Cause("PodsRunning", f"all {len(seen.current)} pods are running"))
     starting = Cause("PodsStarting", f"attempt {status.attempt}: {len(seen.job.members)} pods are starting")
-    return in_phase(seen, status, "Starting", seen.obstacle or why_waiting(seen.current) or starting)
+    return in_phase(seen, status, "Starting", hold_up(seen) or starting)

@@ -6,9 +6,12 @@ from enum import Enum, auto
 from functools import cached_property
 
 from rlhfuse.cluster.report import Standing
+from rlhfuse.redaction import printable
 from rlhfuse_operator.job import COORDINATOR, Job
 from rlhfuse_operator.pod import Pod
 from rlhfuse_operator.status import Output
+
+_UNREACHABLE = "WorkerUnreachable"
 
 
 class Retry(Enum):
@@ -53,6 +56,17 @@ class Observed:
         """An earlier pod that may still write the run's folder."""
         current = {pod.name for pod in self.current}
         return next((pod for pod in self.pods if pod.name not in current and not pod.is_over), None)
+
+    @property
+    def unreachable(self) -> Cause | None:
+        """A worker that the coordinator cannot connect to. Between polls, the status remembers it."""
+        if not self.standing:
+            running = self.job.status.condition("Running")
+            return Cause(_UNREACHABLE, running.message) if running and running.reason == _UNREACHABLE else None
+        if not self.standing.unreachable:
+            return None
+        trouble = printable(self.standing.unreachable)
+        return Cause(_UNREACHABLE, f"the coordinator cannot reach {trouble}; check DNS and egress policies")
 
     @property
     def is_backing_off(self) -> bool:

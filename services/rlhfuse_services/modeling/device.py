@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 import psutil
 import torch
 
-from rlhfuse.cluster.names import MEMORY_LIMIT_VARIABLE
+from rlhfuse.cluster.names import MEMORY_LIMIT_VARIABLE, NEEDS_GPU_VARIABLE
 from rlhfuse.errors import JobError
 
 Arguments = ParamSpec("Arguments")
@@ -30,6 +30,11 @@ class Device:
     @classmethod
     def pick(cls, local_index: int, local_count: int) -> Self:
         """The device of one among the `local_count` workers of a machine."""
+        if os.environ.get(NEEDS_GPU_VARIABLE):
+            try:
+                torch.cuda.init()
+            except (AssertionError, RuntimeError) as error:
+                raise JobError(f"the pod was given a GPU, and torch cannot use it: {error}") from None
         if not torch.cuda.is_available():
             return cls(torch.device("cpu"), sharers=local_count)
         gpus = torch.cuda.device_count()

@@ -22,8 +22,8 @@ _TERMINATION_MESSAGE = Path("/dev/termination-log")
 def _check_sent(path: str, field: str) -> str:
     if Path(path).is_relative_to(FILES_MOUNT) and not Path(path).exists():
         raise UserError(
-            f"{field}: cannot read {path}: relative paths come from the job's ConfigMap, which has no such file. "
-            "`rlhfuse submit` sends a manifest with its files"
+            f"{field}: cannot read {path}: relative paths come from the ConfigMap of spec.files, or else NAME-files, "
+            "which is missing or has no such file. `rlhfuse submit` sends a manifest with its files"
         )
     return path
 
@@ -44,7 +44,9 @@ def main() -> int:
     failure = None
     try:
         map_paths(job, file=_check_sent, model=_check_sent)
-        asyncio.run(run_job(job, destination, lambda: find_workers(job.spec, arguments.worker_hosts), progress))
+        asyncio.run(
+            run_job(job, destination, lambda: find_workers(job.spec, arguments.worker_hosts, progress), progress)
+        )
     except AlreadyFinished as finished:  # an earlier attempt's pod was lost before its success was seen
         progress.begin(finished.last_line)
     except Exception as error:

@@ -2,27 +2,36 @@
 
 import asyncio
 import socket
+import time
 
 from rlhfuse.cluster.names import WORKER_PORT
+from rlhfuse.cluster.report import Standing
 from rlhfuse.planning.topology import plan_workers
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_services.coordinator.fleet import concurrently
+from rlhfuse_services.coordinator.progress import Progress
 from rlhfuse_services.wire.settings import join_address
 
-_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _SILENT_SECONDS = 0.5, 10
 
 
-async def find_workers(spec: JobSpec, hosts: str) -> list[str]:
+async def find_workers(spec: JobSpec, hosts: str, progress: Progress) -> list[str]:
     """Their addresses, so that a run of days never again depends on DNS."""
-    return await concurrently(_find(hosts.format(plan.name)) for plan in plan_workers(spec.workers))
+    return await concurrently(_find(hosts.format(plan.name), progress) for plan in plan_workers(spec.workers))
 
 
-async def _find(host: str) -> str:
+async def _find(host: str, progress: Progress) -> str:
+    began = time.monotonic()
     while True:
         try:
-            return await asyncio.to_thread(_listening_address, host)
-        except OSError:
+            address = await asyncio.to_thread(_listening_address, host)
+        except OSError as error:
+            if time.monotonic() - began > _SILENT_SECONDS:
+                progress.standing = Standing(unreachable=f"{host}: {error}")
             await asyncio.sleep(_RETRY_SECONDS)
+        else:
+            progress.standing = Standing()
+            return address
 
 
 def _listening_address(host: str) -> str:
