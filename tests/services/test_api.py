@@ -28,7 +28,8 @@ def client(tmp_path, progress):
 
 
 def test_it_serves_finished_steps_of_this_run_only(client, progress):
-    assert client.get("/v1/status").json() == {"step": 0, "reward": None, "kl": None, "has_begun": False}
+    waiting = {"step": 0, "reward": None, "kl": None, "has_begun": False, "unreachable": ""}
+    assert client.get("/v1/status").json() == waiting
     assert [client.get(path, headers=TOKEN).json() for path in ("/v1/metrics", "/v1/samples")] == [[], []]
 
     progress.begin({"step": 2, "reward_mean": 0.5, "kl": float("inf")})
