@@ -11,7 +11,7 @@ PUSH_IMAGE ?= docker push
 IMAGE_ARGUMENTS_operator := --build-arg EXTRA=operator
 IMAGE_ARGUMENTS_cpu := --build-arg TORCH_BACKEND=cpu
 
-.PHONY: demo test test-cluster lint generate check-generated images bench bench-cluster
+.PHONY: demo test test-cluster lint generate check-generated images bench bench-fusion bench-cluster
 
 demo: .venv/.train
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -41,6 +41,12 @@ lint: .venv/.dev
 # make bench JOB=path/to/job.yaml [ARGS="--set training.steps=6"]
 bench: .venv/.bench
 	$(BIN)/python benchmarks/versus_trl.py $(or $(JOB),examples/positive-reviews/grpo.yaml) $(ARGS)
+
+# make bench-fusion JOB=path/to/job.yaml [ARGS="--variants unfused fused --rounds 3"]
+bench-fusion: .venv/.dev
+	$(if $(JOB),$(BIN)/python benchmarks/fusion.py $(JOB) $(ARGS))
+	$(BIN)/python benchmarks/cache_transfer.py
+	$(BIN)/python benchmarks/paper_settings.py
 
 bench-cluster: .venv/.dev
 	.ci/with-cluster $(BIN)/python benchmarks/on_kubernetes.py $(ARGS)

@@ -1,59 +1,17 @@
 """Runs one GRPO manifest on rlhfuse and then on TRL, on the CPU, and prints them side by side."""
 
 import argparse
-import contextlib
-import json
-import os
 import sys
-import tempfile
-import time
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
-
-import psutil
 
 from arithmetic import Work, matrix_rate
-from rlhfuse.errors import JobError, UserError, exit_status
-from rlhfuse.planning.topology import MEMORY_ENVIRONMENT
+from measuring import Run, measure
+from rlhfuse.errors import UserError, exit_status
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.loading import load_job
 
 REWARD_WINDOW = 5
-
-
-@dataclass(frozen=True)
-class Run:
-    steps: list[dict[str, float]]
-    peak_bytes: int
-
-    def mean(self, name: str, steps: slice = slice(None)) -> float:
-        return fmean(step[name] for step in self.steps[steps])
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.mean("completion_tokens") / self.mean("step_seconds")
-
-
-def resident_bytes(root: psutil.Process) -> int:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return sum(process.memory_info().rss for process in [root, *root.children(recursive=True)])
-    return 0
-
-
-def measure(command: list[str]) -> Run:
-    environment = os.environ | MEMORY_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen([sys.executable, *command, "--output", folder], env=environment, stdout=log, stderr=log)
-        peak = 0
-        while process.poll() is None:
-            peak = max(peak, resident_bytes(process))
-            time.sleep(0.25)
-        if process.returncode:
-            log.seek(0)
-            raise JobError(f"{' '.join(command)} ended with status {process.returncode}:\n{log.read()[-3000:]}")
-        return Run([json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()], peak)
 
 
 def run_trl(job: list[str], micro_batch: int) -> Run:

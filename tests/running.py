@@ -148,3 +148,11 @@ def race_margin(job, step, sample, twin):
     winner = blocks[among_blocks.argmax()]
     inside = winner / -torch.tensor(noise.random(len(winner))).log()
     return min(float(-race.log().topk(2).values.diff()) for race in (among_blocks, inside))
+
+
+def spans_of(job, step, name=None):
+    """A trace's slices in order of their start, with the names of their worker and lane."""
+    events = json.loads((job.output / "traces" / f"{step:06d}.json").read_text())["traceEvents"]
+    names = {(event["pid"], event.get("tid")): event["args"]["name"] for event in events if event["ph"] == "M"}
+    slices = (event for event in events if event["ph"] == "X" and name in (None, event["name"]))
+    return [one | {"worker": names[one["pid"], None], "lane": names[one["pid"], one["tid"]]} for one in slices]

@@ -33,6 +33,14 @@ def _validate(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _plan(arguments: argparse.Namespace) -> int:
+    from rlhfuse.plan.command import Options, print_plan
+
+    options = Options(arguments.workers, arguments.from_run, arguments.device, arguments.median_tokens)
+    print_plan(arguments.manifest, arguments.set, options)
+    return 0
+
+
 def _submit(arguments: argparse.Namespace) -> int:
     from rlhfuse.cluster.bundle import bundle
     from rlhfuse.cluster.kubectl import Kubectl
@@ -84,6 +92,24 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run)
     validate = commands.add_parser("validate", parents=[manifest], help="check a manifest and its data")
     validate.set_defaults(command=_validate)
+    plan = commands.add_parser(
+        "plan", parents=[manifest], help="predict step time and memory, and recommend a layout, from a short run"
+    )
+    plan.add_argument("--workers", type=int, metavar="N", help="how many to share out (default: the manifest's)")
+    plan.add_argument(
+        "--from-run", type=Path, metavar="DIR", help="use this run's timings and lengths, and run nothing"
+    )
+    plan.add_argument(
+        "--device",
+        type=float,
+        nargs=4,
+        metavar=("TFLOPS", "MEMORY_GB", "MEMORY_GB/S", "LINK_GB/S"),
+        help="use a GPU's stated figures in place of timings, and run nothing",
+    )
+    plan.add_argument(
+        "--median-tokens", type=int, metavar="N", help="of a completion, with --device (default: maxNewTokens / 4)"
+    )
+    plan.set_defaults(command=_plan)
 
     cluster = argparse.ArgumentParser(add_help=False)
     cluster.add_argument("--namespace", "-n", help="as in kubectl")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rlhfuse.data.rows import Row, column_names
 from rlhfuse.errors import UserError
 from rlhfuse.model_config import check_language_model, has_chat_template, read_config, reward_output
+from rlhfuse.planning.sizes import JobSizes
 from rlhfuse.reward_function import RewardFunction
 from rlhfuse.spec.job import JobSpec
-from rlhfuse.spec.rewards import ModelReward, PythonReward
 
 
 def longest_prompt(spec: JobSpec, window: int) -> int:
@@ -17,11 +17,12 @@ def longest_prompt(spec: JobSpec, window: int) -> int:
     return min(room, spec.data.max_prompt_tokens or room)
 
 
-def check_models(spec: JobSpec, rows: Sequence[Row]) -> None:
+def check_models(spec: JobSpec, rows: Sequence[Row]) -> JobSizes:
+    configs = {}
     for role, model in spec.models:
         if model:
             field = f"spec.models.{role}.path"
-            config = read_config(model.path, field)
+            config = configs[model.path] = read_config(model.path, field)
             check_language_model(config, model.path, field)
             if window := config.get("n_positions") or config.get("max_position_embeddings"):
                 longest_prompt(spec, window)
@@ -31,14 +32,14 @@ def check_models(spec: JobSpec, rows: Sequence[Row]) -> None:
             f"{spec.data.path}, line {chat.line}: the prompt is a list of messages, "
             f"and {spec.models.actor.path} has no chat template; give prompts as text, or use a chat model"
         )
-    for index, reward in enumerate(spec.rewards):
-        if isinstance(reward, ModelReward):
-            field = f"spec.rewards[{index}]"
-            reward_output(read_config(reward.path, f"{field}.path"), reward, field)
+    for index, reward in spec.reward_models.items():
+        field = f"spec.rewards[{index}]"
+        configs[reward.path] = read_config(reward.path, f"{field}.path")
+        reward_output(configs[reward.path], reward, field)
+    return JobSizes.of(spec, configs)
 
 
 def check_reward_functions(spec: JobSpec, rows: Sequence[Row]) -> None:
     """Imports the user's code. A run leaves this to its reward workers."""
-    for index, reward in enumerate(spec.rewards):
-        if isinstance(reward, PythonReward):
-            RewardFunction(reward, f"spec.rewards[{index}]", column_names(rows))
+    for index, reward in spec.reward_functions.items():
+        RewardFunction(reward, f"spec.rewards[{index}]", column_names(rows))

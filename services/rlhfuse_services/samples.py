@@ -1,10 +1,13 @@
 """The units of work. A sample gains fields as it moves through generation, scoring and the coordinator."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rlhfuse.planning.work import Part
+from rlhfuse.spec.job import JobSpec
 
 TokenIds = NDArray[np.int32]
 PerToken = NDArray[np.float32]
@@ -45,6 +48,10 @@ class Sample:
     def length(self) -> int:
         return len(self.completion_ids)
 
+    def moves_the_actor(self, spec: JobSpec) -> bool:
+        """With no advantage and no KL term, its gradient is exactly zero."""
+        return bool(spec.kl_in_loss or self.advantages.any())
+
 
 @dataclass(eq=False)
 class Group:
@@ -55,8 +62,8 @@ class Group:
     samples: list[Sample] = field(default_factory=list)
 
     @property
-    def tokens(self) -> int:
-        return len(self.prompt_ids) + sum(sample.length for sample in self.samples)
+    def part(self) -> Part:
+        return Part(self.index, len(self.prompt_ids), {sample.member: sample.length for sample in self.samples})
 
 
 def samples_of(groups: Iterable[Group]) -> Iterator[Sample]:
@@ -67,3 +74,12 @@ def keeping(groups: Iterable[Group], wanted: Callable[[Group, Sample], bool]) ->
     """The groups with only the wanted samples, less those that have none. Samples are shared, not copied."""
     thinned = (replace(group, samples=[s for s in group.samples if wanted(group, s)]) for group in groups)
     return [group for group in thinned if group.samples]
+
+
+def select(groups: Mapping[int, Group], parts: Iterable[Part]) -> list[Group]:
+    """The samples that the parts stand for, by member."""
+
+    def samples(part: Part) -> list[Sample]:
+        return sorted((s for s in groups[part.group].samples if s.member in part.lengths), key=lambda s: s.member)
+
+    return [replace(groups[part.group], samples=samples(part)) for part in parts]

@@ -11,7 +11,7 @@ import making
 import plain
 from rlhfuse_services.coordinator.advantages import assign_advantages, generalized_advantages
 from rlhfuse_services.coordinator.rewards import assign_rewards
-from rlhfuse_services.coordinator.updates import plan_updates, share_out
+from rlhfuse_services.coordinator.updates import plan_updates
 from rlhfuse_services.samples import Score, samples_of
 
 RAW = {"normalizeAdvantages": False, "klCoefficient": 0}
@@ -101,11 +101,3 @@ def test_masked_samples_are_in_no_denominator(aggregation, expected):
     group = making.group([*kept, making.sample(reward=None), making.sample(reward=1.0, stopped=False)])
     (update,) = plan_updates([group], making.spec(algorithm=algorithm, sampling={"maxNewTokens": 20}), step=1)
     assert (list(samples_of(update.groups)), update.denominator) == (kept, expected)
-
-
-@given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=5), min_size=1, max_size=6), st.integers(1, 8))
-def test_each_sample_goes_to_one_trainer(lengths, trainers):
-    groups = [making.group(making.sample([5] * length) for length in members) for members in lengths]
-    shares = share_out(groups, trainers)
-    assert len(shares) == trainers
-    assert sorted(id(s) for share in shares for s in samples_of(share)) == sorted(map(id, samples_of(groups)))

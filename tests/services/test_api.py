@@ -5,7 +5,7 @@ import json
 import pytest
 from fastapi.testclient import TestClient
 
-from rlhfuse_services.coordinator.destination import Destination
+from rlhfuse.destination import Destination
 from rlhfuse_services.coordinator.pod.api import create_app
 from rlhfuse_services.coordinator.progress import Progress
 

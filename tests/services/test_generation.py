@@ -1,6 +1,5 @@
 from collections import deque
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,40 +7,11 @@ from hypothesis import strategies as st
 
 import making
 import plain
-import tiny
+from decoding import PROMPTS, STOP, assert_drawn_from, drain, start
 from rlhfuse.errors import JobError
-from rlhfuse_services.generation import torch_engine
 from rlhfuse_services.generation.batch import Batch, Decoding, fit_capacity
 from rlhfuse_services.generation.sampler import Sampler
 from rlhfuse_services.modeling.device import Device
-from rlhfuse_services.modeling.loading import load_policy
-from rlhfuse_services.weights.versioned import Versioned
-
-STOP = (tiny.EOS, tiny.END_OF_TURN)
-PROMPTS = [[7], list(range(4, 21)), [0, 9, 9], [0, 5], [8, 8, 8, 8, 8, 8, 8]]
-
-
-def start(path, device, most_samples=256, prompts=PROMPTS, **sampling):
-    sections = {"algorithm": {"groupSize": 3}, "workers": {"generation": {"maxBatchSize": most_samples}}}
-    spec = making.spec(path, sampling={"maxNewTokens": 20} | sampling, **sections)
-    actor = Versioned("actor", load_policy(path, "", device, spec.sampling))
-    engine = torch_engine.TorchEngine(actor, STOP, spec)
-    engine.submit([making.group([], index, prompt) for index, prompt in enumerate(prompts)], step=1, weight_version=0)
-    return engine, actor
-
-
-def drain(engine):
-    samples = {}
-    while not engine.is_idle:
-        for group, sample in engine.advance():
-            assert samples.setdefault((group.index, sample.member), sample) is sample
-    return samples
-
-
-def assert_drawn_from(samples, model, tolerance=5e-5, **sampling):
-    for (index, _), sample in samples.items():
-        expected = plain.logprobs(model, PROMPTS[index], sample.completion_ids, **sampling).detach()
-        np.testing.assert_allclose(sample.logprobs, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("most_samples", [1, 7, 256])
@@ -69,20 +39,6 @@ def test_top_k_of_one_is_greedy(actor_path, device):
     for (index, _), sample in drain(start(actor_path, device, topK=1)[0]).items():
         best = plain.logits(model, PROMPTS[index], sample.completion_ids).argmax(1)
         assert (sample.completion_ids.tolist(), sample.logprobs.any()) == (best.tolist(), False)
-
-
-def test_a_lifted_sample_goes_on_elsewhere_from_its_cache(actor_path, device, monkeypatch):
-    unmoved = drain(start(actor_path, device)[0])
-    key = max((key for key in unmoved if key[0]), key=lambda key: unmoved[key].length)
-    source, target = start(actor_path, device)[0], start(actor_path, device, prompts=[])[0]
-    early = [pair for _ in range(5) for pair in source.advance()]
-    target.adopt(source.lift(*key))
-    stayed = drain(source)
-    monkeypatch.setattr(torch_engine, "compute_prefixes", None)
-
-    assert drain(target)[key].completion_ids.tolist() == unmoved[key].completion_ids.tolist()
-    assert len(early) + len(stayed) == 14
-    assert_drawn_from(stayed, plain.load(actor_path))
 
 
 def test_nothing_of_old_weights_survives_an_update(actor_path, device):

@@ -1243,8 +1243,36 @@ spec:
               fusion:
                 properties:
                   interStage:
-                    description: 'Score finished groups on free workers while others still decode. `false`: a barrier after
-                      generation.'
+                    description: 'Free workers score and train while others still decode. `false`: a barrier after each stage,
+                      and no migration.'
+                    type: boolean
+                    default: true
+                  migration:
+                    properties:
+                      ratio:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: 'Gather the unfinished samples once they are fewer than this share; 0 is never. Default:
+                          chosen by simulation.'
+                      mechanism:
+                        enum:
+                        - kvCache
+                        - tokens
+                        type: string
+                        description: 'Move a sample with its cache, or as tokens to be prefilled again. Default: whichever
+                          measures quicker.'
+                    type: object
+                    description: How the long tail is gathered on few generation workers, to free the others.
+                    default: {}
+                  sharedScoring:
+                    description: Dedicated generation workers also load the reference, the critic and reward models, and
+                      score once drained.
+                    type: boolean
+                    default: true
+                  earlyGradients:
+                    description: Trainers take the gradient of scored groups without waiting for the rest, wherever that
+                      is exact.
                     type: boolean
                     default: true
                   intraStage:

@@ -76,7 +76,7 @@ def _wait_for(reader: str, kubectl: Kubectl) -> None:
 
 
 def _copy(kubectl: Kubectl, pod: str, folder: str, output: Path, with_checkpoints: bool) -> None:
-    wanted = {"run.json", "metrics.jsonl", "samples", "model", *["checkpoints"] * with_checkpoints}
+    wanted = {"run.json", "metrics.jsonl", "samples", "traces", "model", *["checkpoints"] * with_checkpoints}
     listing = ["sh", "-c", '[ ! -e "$0" ] || find "$0" -type f -printf "%P\\0"', folder]
     listed = kubectl("exec", pod, "--", *listing).split("\0")
     files = [PurePosixPath(file) for file in listed if file.partition("/")[0] in wanted]

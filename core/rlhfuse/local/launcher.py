@@ -18,7 +18,7 @@ from rlhfuse.spec.job import RLHFJob
 
 LOOPBACK = "127.0.0.1"
 MAX_LOCAL_WORKERS = 32
-_TRAIN_EXTRA = ("torch", "transformers", "grpc", "grpc_health", "psutil", "rich")
+_TRAIN_EXTRA = ("torch", "transformers", "grpc", "grpc_health", "psutil", "rich", "xxhash")
 
 
 def run_locally(job: RLHFJob, output: Path) -> int:

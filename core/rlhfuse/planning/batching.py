@@ -2,12 +2,13 @@
 
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from rlhfuse.seeds import Purpose, random_stream
+from rlhfuse.spec.job import JobSpec
 
 Item = TypeVar("Item")
 
@@ -17,6 +18,19 @@ def mini_batches(groups: int, members: int, *, count: int, seed: int, step: int,
     order = random_stream(seed, Purpose.MINI_BATCHES, step, epoch).permutation(groups)
     samples = (order[:, None] * members + np.arange(members)).ravel()
     return [set(part.tolist()) for part in np.array_split(samples, count)]
+
+
+def update_members(spec: JobSpec, step: int, groups: int) -> Iterator[dict[int, list[int]]]:
+    """For each of a step's updates, its members by the position of their group."""
+    training, size = spec.training, spec.algorithm.group_size
+    for epoch in range(training.epochs):
+        for numbers in mini_batches(
+            groups, size, count=training.mini_batches, seed=training.seed, step=step, epoch=epoch
+        ):
+            members: dict[int, list[int]] = {}
+            for number in sorted(numbers):
+                members.setdefault(number // size, []).append(number % size)
+            yield members
 
 
 def balance(

@@ -1,8 +1,10 @@
 """Which workers a job has, and what each of them does. Whatever starts workers starts these."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 
+from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.workers import Workers
 
 TOKEN_VARIABLE = "RLHFUSE_TOKEN"
@@ -48,3 +50,9 @@ def plan_workers(workers: Workers) -> list[WorkerPlan]:
         for role, count in replicas.items()
         for index in range(count)
     ]
+
+
+def runs_scoring_models(roles: Collection[Role], spec: JobSpec) -> bool:
+    """The reference, the critic and reward models. Reward functions stay with the reward role, as do its secrets."""
+    helps = Role.GENERATION in roles and spec.fusion.inter_stage and spec.fusion.shared_scoring
+    return bool(spec.reference or spec.critic or spec.reward_models) and (Role.REWARD in roles or helps)

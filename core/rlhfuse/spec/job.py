@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from rlhfuse.spec.algorithm import Algorithm, DynamicSampling, Grpo, OverlongPenalty, Ppo, Reinforce
 from rlhfuse.spec.cluster import ClusterFields
 from rlhfuse.spec.pods import Pods
-from rlhfuse.spec.rewards import Reward
+from rlhfuse.spec.rewards import ModelReward, PythonReward, Reward
 from rlhfuse.spec.section import Contradiction, Count, Section, Text
 from rlhfuse.spec.training import Sampling, Training
 from rlhfuse.spec.workers import Fusion, Workers
@@ -69,6 +69,34 @@ class JobSpec(ClusterFields):
     def critic(self) -> Model | None:
         """The critic that the job runs, if it runs one."""
         return (self.models.critic or self.models.actor) if isinstance(self.algorithm, Ppo) else None
+
+    @property
+    def reward_models(self) -> dict[int, ModelReward]:
+        """By their place in `rewards`."""
+        return {index: reward for index, reward in enumerate(self.rewards) if isinstance(reward, ModelReward)}
+
+    @property
+    def reward_functions(self) -> dict[int, PythonReward]:
+        return {index: reward for index, reward in enumerate(self.rewards) if isinstance(reward, PythonReward)}
+
+    @property
+    def kl_in_loss(self) -> float:
+        """The other algorithms put the KL into the reward."""
+        return self.algorithm.kl_coefficient if isinstance(self.algorithm, Grpo) else 0.0
+
+    @property
+    def can_migrate(self) -> bool:
+        return self.fusion.inter_stage and (self.workers.generation.replicas or self.workers.trainer.replicas) > 1
+
+    @property
+    def takes_early_gradients(self) -> bool:
+        """Only where a group's advantages, and whether it is in the first update, depend on no other group."""
+        algorithm = self.algorithm
+        has_own_baseline = isinstance(algorithm, Ppo) or algorithm.group_size > 1
+        has_own_scale = isinstance(algorithm, Grpo) or not algorithm.normalize_advantages
+        has_known_update = self.training.mini_batches == 1 or not self.dynamic_sampling
+        is_exact = has_own_baseline and has_own_scale and has_known_update
+        return self.fusion.inter_stage and self.fusion.early_gradients and is_exact
 
     @property
     def dynamic_sampling(self) -> DynamicSampling | None:

@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from rlhfuse.spec.pods import Pods
-from rlhfuse.spec.section import Contradiction, Count, Natural, Seconds, Section
+from rlhfuse.spec.section import Contradiction, Count, Natural, Seconds, Section, Share
 
 MAX_REPLICAS = 1024
+Mechanism = Literal["kvCache", "tokens"]
 DedicatedReplicas = Annotated[Natural, Field(le=MAX_REPLICAS)]
 
 
@@ -59,8 +60,21 @@ class Workers(Section):
     """Longest that a worker may take over one stage of a step, or over loading its models."""
 
 
+class Migration(Section):
+    ratio: Share | None = None
+    """Gather the unfinished samples once they are fewer than this share; 0 is never. Default: chosen by simulation."""
+    mechanism: Mechanism | None = None
+    """Move a sample with its cache, or as tokens to be prefilled again. Default: whichever measures quicker."""
+
+
 class Fusion(Section):
     inter_stage: bool = True
-    """Score finished groups on free workers while others still decode. `false`: a barrier after generation."""
+    """Free workers score and train while others still decode. `false`: a barrier after each stage, and no migration."""
+    migration: Migration = Migration()
+    """How the long tail is gathered on few generation workers, to free the others."""
+    shared_scoring: bool = True
+    """Dedicated generation workers also load the reference, the critic and reward models, and score once drained."""
+    early_gradients: bool = True
+    """Trainers take the gradient of scored groups without waiting for the rest, wherever that is exact."""
     intra_stage: bool = True
     """Interleave the actor's and the critic's pipelines. With one pipeline stage there is nothing to interleave."""

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from rlhfuse_proto.v1 import samples_pb2 as rlhfuse__proto_dot_v1_dot_samples__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!rlhfuse_proto/v1/generation.proto\x12\nrlhfuse.v1\x1a\x1erlhfuse_proto/v1/samples.proto\"Y\n\x0fGenerateRequest\x12 \n\x05group\x18\x01 \x01(\x0b\x32\x11.rlhfuse.v1.Group\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x16\n\x0eweight_version\x18\x03 \x01(\x04\x32L\n\nGeneration\x12>\n\x08Generate\x12\x1b.rlhfuse.v1.GenerateRequest\x1a\x11.rlhfuse.v1.Group(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!rlhfuse_proto/v1/generation.proto\x12\nrlhfuse.v1\x1a\x1erlhfuse_proto/v1/samples.proto\"Y\n\x0fGenerateRequest\x12 \n\x05group\x18\x01 \x01(\x0b\x32\x11.rlhfuse.v1.Group\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x16\n\x0eweight_version\x18\x03 \x01(\x04\"-\n\x08\x46inished\x12!\n\x06groups\x18\x01 \x03(\x0b\x32\x11.rlhfuse.v1.Group2O\n\nGeneration\x12\x41\n\x08Generate\x12\x1b.rlhfuse.v1.GenerateRequest\x1a\x14.rlhfuse.v1.Finished(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,6 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=81
   _globals['_GENERATEREQUEST']._serialized_end=170
-  _globals['_GENERATION']._serialized_start=172
-  _globals['_GENERATION']._serialized_end=248
+  _globals['_FINISHED']._serialized_start=172
+  _globals['_FINISHED']._serialized_end=217
+  _globals['_GENERATION']._serialized_start=219
+  _globals['_GENERATION']._serialized_end=298
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,9 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import rlhfuse_proto.v1.samples_pb2
 import typing
@@ -33,3 +35,21 @@ class GenerateRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["group", b"group", "step", b"step", "weight_version", b"weight_version"]) -> None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Finished(google.protobuf.message.Message):
+    """The samples that ended at one token, each in a group that holds it alone and no prompt."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: builtins.int
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rlhfuse_proto.v1.samples_pb2.Group]: ...
+    def __init__(
+        self,
+        *,
+        groups: collections.abc.Iterable[rlhfuse_proto.v1.samples_pb2.Group] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups"]) -> None: ...
+
+global___Finished = Finished

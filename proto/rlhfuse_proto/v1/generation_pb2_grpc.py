@@ -4,7 +4,6 @@ import grpc
 import warnings
 
 from rlhfuse_proto.v1 import generation_pb2 as rlhfuse__proto_dot_v1_dot_generation__pb2
-from rlhfuse_proto.v1 import samples_pb2 as rlhfuse__proto_dot_v1_dot_samples__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -38,7 +37,7 @@ class GenerationStub(object):
         self.Generate = channel.stream_stream(
                 '/rlhfuse.v1.Generation/Generate',
                 request_serializer=rlhfuse__proto_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
+                response_deserializer=rlhfuse__proto_dot_v1_dot_generation__pb2.Finished.FromString,
                 _registered_method=True)
 
 
@@ -46,7 +45,8 @@ class GenerationServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request_iterator, context):
-        """Returns each sample as it finishes, in a group that holds it alone and no prompt.
+        """Queues the groups, says so with an empty message, and decodes until the worker holds no unfinished sample.
+        That includes samples that it has adopted, so a call with no groups delivers those.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -58,7 +58,7 @@ def add_GenerationServicer_to_server(servicer, server):
             'Generate': grpc.stream_stream_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=rlhfuse__proto_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
-                    response_serializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
+                    response_serializer=rlhfuse__proto_dot_v1_dot_generation__pb2.Finished.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,7 +87,7 @@ class Generation(object):
             target,
             '/rlhfuse.v1.Generation/Generate',
             rlhfuse__proto_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
-            rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
+            rlhfuse__proto_dot_v1_dot_generation__pb2.Finished.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,7 +8,6 @@ import collections.abc
 import grpc
 import grpc.aio
 import rlhfuse_proto.v1.generation_pb2
-import rlhfuse_proto.v1.samples_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -22,16 +21,20 @@ class GenerationStub:
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Generate: grpc.StreamStreamMultiCallable[
         rlhfuse_proto.v1.generation_pb2.GenerateRequest,
-        rlhfuse_proto.v1.samples_pb2.Group,
+        rlhfuse_proto.v1.generation_pb2.Finished,
     ]
-    """Returns each sample as it finishes, in a group that holds it alone and no prompt."""
+    """Queues the groups, says so with an empty message, and decodes until the worker holds no unfinished sample.
+    That includes samples that it has adopted, so a call with no groups delivers those.
+    """
 
 class GenerationAsyncStub:
     Generate: grpc.aio.StreamStreamMultiCallable[
         rlhfuse_proto.v1.generation_pb2.GenerateRequest,
-        rlhfuse_proto.v1.samples_pb2.Group,
+        rlhfuse_proto.v1.generation_pb2.Finished,
     ]
-    """Returns each sample as it finishes, in a group that holds it alone and no prompt."""
+    """Queues the groups, says so with an empty message, and decodes until the worker holds no unfinished sample.
+    That includes samples that it has adopted, so a call with no groups delivers those.
+    """
 
 class GenerationServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -39,7 +42,9 @@ class GenerationServicer(metaclass=abc.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[rlhfuse_proto.v1.generation_pb2.GenerateRequest],
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[rlhfuse_proto.v1.samples_pb2.Group], collections.abc.AsyncIterator[rlhfuse_proto.v1.samples_pb2.Group]]:
-        """Returns each sample as it finishes, in a group that holds it alone and no prompt."""
+    ) -> typing.Union[collections.abc.Iterator[rlhfuse_proto.v1.generation_pb2.Finished], collections.abc.AsyncIterator[rlhfuse_proto.v1.generation_pb2.Finished]]:
+        """Queues the groups, says so with an empty message, and decodes until the worker holds no unfinished sample.
+        That includes samples that it has adopted, so a call with no groups delivers those.
+        """
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from rlhfuse_proto.v1 import samples_pb2 as rlhfuse__proto_dot_v1_dot_samples__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drlhfuse_proto/v1/reward.proto\x12\nrlhfuse.v1\x1a\x1erlhfuse_proto/v1/samples.proto2A\n\x06Reward\x12\x37\n\x0bScoreGroups\x12\x11.rlhfuse.v1.Group\x1a\x11.rlhfuse.v1.Group(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drlhfuse_proto/v1/reward.proto\x12\nrlhfuse.v1\x1a\x1erlhfuse_proto/v1/samples.proto2z\n\x06Reward\x12\x35\n\tRunModels\x12\x11.rlhfuse.v1.Group\x1a\x11.rlhfuse.v1.Group(\x01\x30\x01\x12\x39\n\rCallFunctions\x12\x11.rlhfuse.v1.Group\x1a\x11.rlhfuse.v1.Group(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,5 +33,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rlhfuse_proto.v1.reward_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_REWARD']._serialized_start=77
-  _globals['_REWARD']._serialized_end=142
+  _globals['_REWARD']._serialized_end=199
 # @@protoc_insertion_point(module_scope)

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class RewardStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Both calls add each sample's text, and the scores of their own kind of reward, in the spec's order.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -34,18 +35,31 @@ class RewardStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.ScoreGroups = channel.stream_stream(
-                '/rlhfuse.v1.Reward/ScoreGroups',
+        self.RunModels = channel.stream_stream(
+                '/rlhfuse.v1.Reward/RunModels',
+                request_serializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
+                response_deserializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
+                _registered_method=True)
+        self.CallFunctions = channel.stream_stream(
+                '/rlhfuse.v1.Reward/CallFunctions',
                 request_serializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
                 response_deserializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
                 _registered_method=True)
 
 
 class RewardServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Both calls add each sample's text, and the scores of their own kind of reward, in the spec's order.
+    """
 
-    def ScoreGroups(self, request_iterator, context):
-        """Adds text, scores, reference log-probabilities and the critic's values.
+    def RunModels(self, request_iterator, context):
+        """Also adds reference log-probabilities and the critic's values. A group may have only some of its samples.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CallFunctions(self, request_iterator, context):
+        """Takes whole groups, and needs no device.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -54,8 +68,13 @@ class RewardServicer(object):
 
 def add_RewardServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'ScoreGroups': grpc.stream_stream_rpc_method_handler(
-                    servicer.ScoreGroups,
+            'RunModels': grpc.stream_stream_rpc_method_handler(
+                    servicer.RunModels,
+                    request_deserializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
+                    response_serializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
+            ),
+            'CallFunctions': grpc.stream_stream_rpc_method_handler(
+                    servicer.CallFunctions,
                     request_deserializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
                     response_serializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
             ),
@@ -68,10 +87,11 @@ def add_RewardServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Reward(object):
-    """Missing associated documentation comment in .proto file."""
+    """Both calls add each sample's text, and the scores of their own kind of reward, in the spec's order.
+    """
 
     @staticmethod
-    def ScoreGroups(request_iterator,
+    def RunModels(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -84,7 +104,34 @@ class Reward(object):
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/rlhfuse.v1.Reward/ScoreGroups',
+            '/rlhfuse.v1.Reward/RunModels',
+            rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
+            rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallFunctions(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/rlhfuse.v1.Reward/CallFunctions',
             rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
             rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
             options,

@@ -18,27 +18,53 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class RewardStub:
+    """Both calls add each sample's text, and the scores of their own kind of reward, in the spec's order."""
+
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
-    ScoreGroups: grpc.StreamStreamMultiCallable[
+    RunModels: grpc.StreamStreamMultiCallable[
         rlhfuse_proto.v1.samples_pb2.Group,
         rlhfuse_proto.v1.samples_pb2.Group,
     ]
-    """Adds text, scores, reference log-probabilities and the critic's values."""
+    """Also adds reference log-probabilities and the critic's values. A group may have only some of its samples."""
+
+    CallFunctions: grpc.StreamStreamMultiCallable[
+        rlhfuse_proto.v1.samples_pb2.Group,
+        rlhfuse_proto.v1.samples_pb2.Group,
+    ]
+    """Takes whole groups, and needs no device."""
 
 class RewardAsyncStub:
-    ScoreGroups: grpc.aio.StreamStreamMultiCallable[
+    """Both calls add each sample's text, and the scores of their own kind of reward, in the spec's order."""
+
+    RunModels: grpc.aio.StreamStreamMultiCallable[
         rlhfuse_proto.v1.samples_pb2.Group,
         rlhfuse_proto.v1.samples_pb2.Group,
     ]
-    """Adds text, scores, reference log-probabilities and the critic's values."""
+    """Also adds reference log-probabilities and the critic's values. A group may have only some of its samples."""
+
+    CallFunctions: grpc.aio.StreamStreamMultiCallable[
+        rlhfuse_proto.v1.samples_pb2.Group,
+        rlhfuse_proto.v1.samples_pb2.Group,
+    ]
+    """Takes whole groups, and needs no device."""
 
 class RewardServicer(metaclass=abc.ABCMeta):
+    """Both calls add each sample's text, and the scores of their own kind of reward, in the spec's order."""
+
     @abc.abstractmethod
-    def ScoreGroups(
+    def RunModels(
         self,
         request_iterator: _MaybeAsyncIterator[rlhfuse_proto.v1.samples_pb2.Group],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[rlhfuse_proto.v1.samples_pb2.Group], collections.abc.AsyncIterator[rlhfuse_proto.v1.samples_pb2.Group]]:
-        """Adds text, scores, reference log-probabilities and the critic's values."""
+        """Also adds reference log-probabilities and the critic's values. A group may have only some of its samples."""
+
+    @abc.abstractmethod
+    def CallFunctions(
+        self,
+        request_iterator: _MaybeAsyncIterator[rlhfuse_proto.v1.samples_pb2.Group],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[rlhfuse_proto.v1.samples_pb2.Group], collections.abc.AsyncIterator[rlhfuse_proto.v1.samples_pb2.Group]]:
+        """Takes whole groups, and needs no device."""
 
 def add_RewardServicer_to_server(servicer: RewardServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

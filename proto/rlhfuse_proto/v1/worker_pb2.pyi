@@ -58,9 +58,17 @@ class StartResponse(google.protobuf.message.Message):
     CONTEXT_WINDOW_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
     MODEL_FINGERPRINTS_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    FREE_BYTES_FIELD_NUMBER: builtins.int
+    ELEMENT_BYTES_FIELD_NUMBER: builtins.int
     context_window: builtins.int
     """the smallest among this worker's language models; 0 if it has none"""
     device: builtins.str
+    memory_bytes: builtins.int
+    """that were free before it loaded anything"""
+    free_bytes: builtins.int
+    element_bytes: builtins.int
+    """of the type that it computes in"""
     @property
     def model_fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """by the model's place in the spec"""
@@ -71,8 +79,11 @@ class StartResponse(google.protobuf.message.Message):
         context_window: builtins.int = ...,
         device: builtins.str = ...,
         model_fingerprints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        memory_bytes: builtins.int = ...,
+        free_bytes: builtins.int = ...,
+        element_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "device", b"device", "model_fingerprints", b"model_fingerprints"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "device", b"device", "element_bytes", b"element_bytes", "free_bytes", b"free_bytes", "memory_bytes", b"memory_bytes", "model_fingerprints", b"model_fingerprints"]) -> None: ...
 
 global___StartResponse = StartResponse
 
@@ -127,27 +138,45 @@ class EncodeResponse(google.protobuf.message.Message):
 global___EncodeResponse = EncodeResponse
 
 @typing.final
-class StatusRequest(google.protobuf.message.Message):
+class Span(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    def __init__(
-        self,
-    ) -> None: ...
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    SECONDS_AGO_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
+    activity: builtins.str
+    seconds_ago: builtins.float
+    """of its start, as machines' clocks differ"""
+    seconds: builtins.float
+    @property
+    def work(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """calls, units, attended"""
 
-global___StatusRequest = StatusRequest
-
-@typing.final
-class StatusResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    BUSY_SECONDS_FIELD_NUMBER: builtins.int
-    busy_seconds: builtins.float
-    """since the worker began"""
     def __init__(
         self,
         *,
-        busy_seconds: builtins.float = ...,
+        activity: builtins.str = ...,
+        seconds_ago: builtins.float = ...,
+        seconds: builtins.float = ...,
+        work: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "seconds", b"seconds", "seconds_ago", b"seconds_ago", "work", b"work"]) -> None: ...
 
-global___StatusResponse = StatusResponse
+global___Span = Span
+
+@typing.final
+class Spans(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPANS_FIELD_NUMBER: builtins.int
+    @property
+    def spans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]: ...
+    def __init__(
+        self,
+        *,
+        spans: collections.abc.Iterable[global___Span] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["spans", b"spans"]) -> None: ...
+
+global___Spans = Spans

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from rlhfuse_proto.v1 import worker_pb2 as rlhfuse__proto_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -45,10 +46,10 @@ class WorkerStub(object):
                 request_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.EncodeRequest.SerializeToString,
                 response_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.EncodeResponse.FromString,
                 _registered_method=True)
-        self.Status = channel.unary_unary(
-                '/rlhfuse.v1.Worker/Status',
-                request_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.StatusRequest.SerializeToString,
-                response_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.StatusResponse.FromString,
+        self.TakeSpans = channel.unary_unary(
+                '/rlhfuse.v1.Worker/TakeSpans',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.Spans.FromString,
                 _registered_method=True)
 
 
@@ -70,8 +71,9 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Status(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+    def TakeSpans(self, request, context):
+        """What the worker has done since it was last asked.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -89,10 +91,10 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.EncodeRequest.FromString,
                     response_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.EncodeResponse.SerializeToString,
             ),
-            'Status': grpc.unary_unary_rpc_method_handler(
-                    servicer.Status,
-                    request_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.StatusRequest.FromString,
-                    response_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.StatusResponse.SerializeToString,
+            'TakeSpans': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeSpans,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.Spans.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -161,7 +163,7 @@ class Worker(object):
             _registered_method=True)
 
     @staticmethod
-    def Status(request,
+    def TakeSpans(request,
             target,
             options=(),
             channel_credentials=None,
@@ -174,9 +176,9 @@ class Worker(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/rlhfuse.v1.Worker/Status',
-            rlhfuse__proto_dot_v1_dot_worker__pb2.StatusRequest.SerializeToString,
-            rlhfuse__proto_dot_v1_dot_worker__pb2.StatusResponse.FromString,
+            '/rlhfuse.v1.Worker/TakeSpans',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            rlhfuse__proto_dot_v1_dot_worker__pb2.Spans.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ isort:skip_file
 
 import abc
 import collections.abc
+import google.protobuf.empty_pb2
 import grpc
 import grpc.aio
 import rlhfuse_proto.v1.worker_pb2
@@ -33,10 +34,11 @@ class WorkerStub:
     ]
     """Applies the actor's chat template and tokenizer."""
 
-    Status: grpc.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.worker_pb2.StatusRequest,
-        rlhfuse_proto.v1.worker_pb2.StatusResponse,
+    TakeSpans: grpc.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        rlhfuse_proto.v1.worker_pb2.Spans,
     ]
+    """What the worker has done since it was last asked."""
 
 class WorkerAsyncStub:
     """Every worker serves this and the standard health service. The others appear once it has started."""
@@ -53,10 +55,11 @@ class WorkerAsyncStub:
     ]
     """Applies the actor's chat template and tokenizer."""
 
-    Status: grpc.aio.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.worker_pb2.StatusRequest,
-        rlhfuse_proto.v1.worker_pb2.StatusResponse,
+    TakeSpans: grpc.aio.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        rlhfuse_proto.v1.worker_pb2.Spans,
     ]
+    """What the worker has done since it was last asked."""
 
 class WorkerServicer(metaclass=abc.ABCMeta):
     """Every worker serves this and the standard health service. The others appear once it has started."""
@@ -78,10 +81,11 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         """Applies the actor's chat template and tokenizer."""
 
     @abc.abstractmethod
-    def Status(
+    def TakeSpans(
         self,
-        request: rlhfuse_proto.v1.worker_pb2.StatusRequest,
+        request: google.protobuf.empty_pb2.Empty,
         context: _ServicerContext,
-    ) -> typing.Union[rlhfuse_proto.v1.worker_pb2.StatusResponse, collections.abc.Awaitable[rlhfuse_proto.v1.worker_pb2.StatusResponse]]: ...
+    ) -> typing.Union[rlhfuse_proto.v1.worker_pb2.Spans, collections.abc.Awaitable[rlhfuse_proto.v1.worker_pb2.Spans]]:
+        """What the worker has done since it was last asked."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

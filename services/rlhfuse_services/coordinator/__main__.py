@@ -4,10 +4,10 @@ import signal
 import sys
 from pathlib import Path
 
+from rlhfuse.destination import Destination
 from rlhfuse.errors import exit_status
 from rlhfuse.local.lifeline import Lifeline
 from rlhfuse.spec.job import RLHFJob
-from rlhfuse_services.coordinator.destination import Destination
 from rlhfuse_services.coordinator.job import run_job
 from rlhfuse_services.coordinator.progress import Progress
 

@@ -1,41 +1,33 @@
 """A job's workers, and the calls that the coordinator makes to several of them at once."""
 
-import asyncio
 import json
-from collections.abc import Coroutine, Iterable, Sequence
+import time
+from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from google.protobuf.empty_pb2 import Empty
 
 from rlhfuse.data.rows import Prompt
+from rlhfuse.planning.costs import Hardware
+from rlhfuse.planning.memory import CACHE_SHARE_OF_FREE_MEMORY
+from rlhfuse.planning.shares import share_out
 from rlhfuse.planning.topology import Role, plan_workers
+from rlhfuse.planning.trace import Trace
+from rlhfuse.planning.work import Activity, Span, Work
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1 import trainer_pb2, weights_pb2, worker_pb2
-from rlhfuse_services.coordinator.updates import Outcome, Update, share_out
+from rlhfuse_services.coordinator.concurrency import concurrently
+from rlhfuse_services.coordinator.updates import Outcome, Update, needing_a_pass
+from rlhfuse_services.samples import Group, select
 from rlhfuse_services.wire.codec import encode_group
 from rlhfuse_services.wire.peer import Peer
 from rlhfuse_services.wire.settings import host_of
 
-Result = TypeVar("Result")
 
-
-async def concurrently(
-    work: Iterable[Coroutine[Any, Any, Result]], watching: Iterable[Coroutine[Any, Any, None]] = ()
-) -> list[Result]:
-    """The first failure, of the work or of a watch, cancels the rest and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            watches = [group.create_task(watch) for watch in watching]
-            tasks = [group.create_task(part) for part in work]
-            if watches:
-                await asyncio.wait(tasks)
-            for watch in watches:
-                watch.cancel()
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]
+async def accumulate(trainer: Peer, groups: Sequence[Group]) -> trainer_pb2.LossTotals:
+    return await trainer.call(trainer.trainer.Accumulate, (encode_group(replace(g, row_json="")) for g in groups))
 
 
 class Started(NamedTuple):
@@ -43,6 +35,8 @@ class Started(NamedTuple):
     """The context that all the language models have."""
     devices: list[str]
     model_fingerprints: dict[str, str]
+    cache_bytes: float
+    """What the generation worker with the least memory has room for."""
 
 
 class Fleet:
@@ -73,25 +67,30 @@ class Fleet:
         )
         if len(self._trainers) > 1:
             await self._join_trainers()
+        generators = (answer for answer, w in zip(answers, self.workers, strict=True) if Role.GENERATION in w.roles)
+        least = min(generators, key=lambda answer: answer.free_bytes)
+        self.hardware = Hardware.typical(least.memory_bytes, least.element_bytes, is_gpu=least.device != "cpu")
         return Started(
             window=min(answer.context_window for answer in answers if answer.context_window),
             devices=sorted({answer.device for answer in answers}),
             model_fingerprints={place: mark for answer in answers for place, mark in answer.model_fingerprints.items()},
+            cache_bytes=least.free_bytes * CACHE_SHARE_OF_FREE_MEMORY,
         )
 
     async def encode(self, prompts: Sequence[Prompt]) -> Sequence[worker_pb2.EncodedPrompt]:
         request = worker_pb2.EncodeRequest(prompts_json=map(json.dumps, prompts))
         return (await self._lead.call(self._lead.worker.Encode, request)).prompts
 
-    async def update(self, update: Update, learning_rate_share: float) -> Outcome:
+    async def accumulate(self, update: Update) -> list[trainer_pb2.LossTotals]:
+        groups = {group.index: group for group in needing_a_pass(update.groups, self._spec)}
+        shares = zip(self._trainers, share_out([g.part for g in groups.values()], len(self._trainers)), strict=True)
+        return await concurrently(accumulate(trainer, select(groups, share)) for trainer, share in shares if share)
+
+    async def apply(
+        self, update: Update, totals: Sequence[trainer_pb2.LossTotals], learning_rate_share: float
+    ) -> Outcome:
         if not update.groups:
             return Outcome()
-        shares = zip(self._trainers, share_out(update.groups, len(self._trainers)), strict=True)
-        totals = await concurrently(
-            trainer.call(trainer.trainer.Accumulate, (encode_group(replace(group, row_json="")) for group in share))
-            for trainer, share in shares
-            if share
-        )
         request = trainer_pb2.ApplyRequest(denominator=update.denominator, learning_rate_share=learning_rate_share)
         answers = await concurrently(trainer.call(trainer.trainer.Apply, request) for trainer in self._trainers)
         return Outcome(totals, dict(answers[0].gradient_norms))
@@ -107,9 +106,16 @@ class Fleet:
             for worker, source in zip(others, sources, strict=True)
         )
 
-    async def busy_seconds(self) -> float:
-        answers = await concurrently(w.call(w.worker.Status, worker_pb2.StatusRequest()) for w in self.workers)
-        return sum(answer.busy_seconds for answer in answers)
+    async def take_trace(self, since: float) -> Trace:
+        async def spans_of(worker: Peer) -> list[Span]:
+            answer, now = await worker.call(worker.worker.TakeSpans, Empty()), time.perf_counter() - since
+            return [
+                Span(worker.name, Activity(span.activity), now - span.seconds_ago, span.seconds, Work(*span.work))
+                for span in answer.spans
+            ]
+
+        spans = [span for spans in await concurrently(map(spans_of, self.workers)) for span in spans]
+        return Trace([worker.name for worker in self.workers], self.hardware, spans)
 
     async def save_checkpoint(self, folder: Path) -> None:
         await self._lead.call(self._lead.trainer.SaveCheckpoint, trainer_pb2.Folder(path=str(folder)))

@@ -3,16 +3,20 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from rlhfuse.data.rows import Row, column_names, read_rows
+from rlhfuse.destination import Destination
 from rlhfuse.errors import JobError, UserError
+from rlhfuse.planning.costs import Costs
+from rlhfuse.planning.sizes import JobSizes
 from rlhfuse.preflight import check_models
 from rlhfuse.spec.job import RLHFJob
 from rlhfuse_services.coordinator.checkpoints import Checkpoints
-from rlhfuse_services.coordinator.destination import Destination
-from rlhfuse_services.coordinator.fleet import Fleet, concurrently
+from rlhfuse_services.coordinator.concurrency import concurrently
+from rlhfuse_services.coordinator.fleet import Fleet
 from rlhfuse_services.coordinator.loop import TrainingLoop
 from rlhfuse_services.coordinator.progress import Progress
 from rlhfuse_services.coordinator.prompts import PromptFeed
 from rlhfuse_services.coordinator.run_folder import RunFolder
+from rlhfuse_services.coordinator.tuner import Tuner
 
 
 async def run_job(
@@ -20,17 +24,19 @@ async def run_job(
 ) -> None:
     """Checks come first, so that a mistake shows without a wait for the workers."""
     rows = read_rows(job.spec.data)
-    check_models(job.spec, rows)
+    sizes = check_models(job.spec, rows)
     try:
         with RunFolder.claim(destination, job, rows) as folder:
             async with Fleet(job.spec, await find_workers()) as fleet:
-                await concurrently([_train(job, rows, folder, fleet, progress)], watching=fleet.health_watches())
+                await concurrently([_train(job, rows, sizes, folder, fleet, progress)], fleet.health_watches())
     except OSError as error:
         kind = UserError if isinstance(error, PermissionError) else JobError
         raise kind(f"cannot write the run's folder {destination.path}: {error}") from None
 
 
-async def _train(job: RLHFJob, rows: Sequence[Row], folder: RunFolder, fleet: Fleet, progress: Progress) -> None:
+async def _train(
+    job: RLHFJob, rows: Sequence[Row], sizes: JobSizes, folder: RunFolder, fleet: Fleet, progress: Progress
+) -> None:
     spec = job.spec
     checkpoints = Checkpoints(folder.place.checkpoints)
     position = checkpoints.latest()
@@ -44,8 +50,9 @@ async def _train(job: RLHFJob, rows: Sequence[Row], folder: RunFolder, fleet: Fl
     progress.say(f"{spec.algorithm.name} on {', '.join(started.devices)}, {start}; writing to {folder.place.path}")
 
     progress.begin(kept[-1] if kept else None)
+    tuner = Tuner(spec, Costs.estimated(sizes, fleet.hardware, started.cache_bytes))
     with progress.live():
-        await TrainingLoop(spec, fleet, prompts, folder, checkpoints, progress).run(position)
+        await TrainingLoop(spec, fleet, tuner, prompts, folder, checkpoints, progress).run(position)
     with folder.exporting() as destination:
         await fleet.export(destination)
     progress.say(f"Done. The trained model is in {folder.place.model}")

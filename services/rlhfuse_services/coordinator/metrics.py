@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, pstdev
@@ -10,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from rlhfuse.planning.learning_rate import share_of_peak
+from rlhfuse.planning.trace import Trace
+from rlhfuse.planning.work import Activity
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.rewards import reward_names
+from rlhfuse_services.coordinator.migrator import Migrations
 from rlhfuse_services.coordinator.rewards import usable_value
 from rlhfuse_services.coordinator.updates import Outcome, Update
 from rlhfuse_services.samples import Group, Sample, samples_of
@@ -25,12 +29,15 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 class StepMetrics:
-    def __init__(self, spec: JobSpec, step: int, busy_seconds: float) -> None:
-        self._spec, self._step, self._busy_before = spec, step, busy_seconds
-        self._began = time.perf_counter()
+    def __init__(self, spec: JobSpec, step: int) -> None:
+        self._spec, self._step = spec, step
+        self.began = time.perf_counter()
         self._updates: list[tuple[Update, Outcome]] = []
         self.stage_seconds = dict.fromkeys(("generation", "scoring", "training", "sync"), 0.0)
         self.skipped_prompts = 0
+        self.migrations = Migrations()
+        self.early_tokens = Counter[Activity]()
+        """Completion tokens whose scoring or gradient began while other samples were unfinished."""
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -41,14 +48,14 @@ class StepMetrics:
     def add_update(self, update: Update, outcome: Outcome) -> None:
         self._updates.append((update, outcome))
 
-    def finish(self, groups: Sequence[Group], busy_seconds: float, workers: int) -> MetricsLine:
-        seconds = time.perf_counter() - self._began
+    def finish(self, groups: Sequence[Group], trace: Trace, migration_ratio: float) -> MetricsLine:
+        seconds = time.perf_counter() - self.began
         samples = list(samples_of(groups))
         return {
             "step": self._step,
             "step_seconds": seconds,
             **{f"{stage}_seconds": spent for stage, spent in self.stage_seconds.items()},
-            "idle_share": max(0.0, 1 - (busy_seconds - self._busy_before) / (workers * seconds)),
+            "idle_share": trace.idle_share(seconds),
             **self._of_rewards(samples),
             **self._of_updates(),
             "samples": len(samples),
@@ -56,9 +63,10 @@ class StepMetrics:
             "completion_tokens": sum(sample.length for sample in samples),
             "truncated_samples": sum(not sample.stopped for sample in samples),
             "skipped_prompts": self.skipped_prompts,
-            # Every sample finishes on the worker that began it.
-            "migrated_samples": 0,
-            "migrated_kv_bytes": 0,
+            "migration_ratio": migration_ratio,
+            **vars(self.migrations),
+            "early_scored_tokens": self.early_tokens[Activity.SCORE],
+            "early_gradient_tokens": self.early_tokens[Activity.GRADIENT],
         }
 
     def _of_rewards(self, samples: Sequence[Sample]) -> MetricsLine:

@@ -20,9 +20,9 @@ def assign_rewards(groups: Sequence[Group], spec: JobSpec) -> None:
             sample.reward = None if total is None else total - _overlong_penalty(sample, spec)
 
 
-def is_tied(group: Group, spec: JobSpec) -> bool:
-    """Judged before the length penalty, which would set apart answers that are all wrong."""
-    return len(set(_weighted_sums(group, spec)) - {None}) < 2
+def is_kept(group: Group, spec: JobSpec) -> bool:
+    """Dynamic sampling drops a tie. The length penalty is left out: it sets apart answers that are all wrong."""
+    return not spec.dynamic_sampling or len(set(_weighted_sums(group, spec)) - {None}) > 1
 
 
 def first_failure(groups: Sequence[Group], spec: JobSpec) -> str:

@@ -1,89 +1,102 @@
-"""Generation and scoring. A finished group joins one queue, from which any worker that is free takes scoring."""
+"""One round of generation, scoring and early gradients. `Flow` decides who does what; this makes the calls."""
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from rlhfuse.errors import JobError
-from rlhfuse.planning.batching import balance
-from rlhfuse.planning.topology import Role
+from rlhfuse.planning.flow import Flow, Task
+from rlhfuse.planning.migration import Move
+from rlhfuse.planning.work import Activity
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1.generation_pb2 import GenerateRequest
-from rlhfuse_services.coordinator.fleet import Fleet, concurrently
+from rlhfuse_proto.v1.trainer_pb2 import LossTotals
+from rlhfuse_services.coordinator.concurrency import together
+from rlhfuse_services.coordinator.fleet import Fleet, accumulate
 from rlhfuse_services.coordinator.metrics import StepMetrics
-from rlhfuse_services.samples import Group
+from rlhfuse_services.coordinator.migrator import Migrator
+from rlhfuse_services.coordinator.rewards import assign_rewards
+from rlhfuse_services.coordinator.scoring import score
+from rlhfuse_services.coordinator.tuner import Tuner
+from rlhfuse_services.coordinator.updates import EarlyUpdate
+from rlhfuse_services.samples import Group, select
 from rlhfuse_services.wire.codec import decode_group, encode_group
-from rlhfuse_services.wire.peer import Peer
 
 
-async def roll_out(
-    fleet: Fleet, prompts: Sequence[Group], spec: JobSpec, step: int, metrics: StepMetrics
-) -> list[Group]:
-    generators, scorers = fleet.having(Role.GENERATION), fleet.having(Role.REWARD)
-    rollout = _Rollout(prompts, spec, step, len(scorers))
-    shares = balance(prompts, lambda group: group.tokens + spec.sampling.max_new_tokens, len(generators))
-    began = time.perf_counter()
-    await concurrently(
-        [
-            *(rollout.generate(worker, share) for worker, share in zip(generators, shares, strict=True) if share),
-            *map(rollout.score, scorers),
-        ]
-    )
-    metrics.stage_seconds["generation"] += rollout.generation_ended - began
-    metrics.stage_seconds["scoring"] += time.perf_counter() - rollout.generation_ended
-    return sorted(rollout.scored, key=lambda group: group.index)
+class Rollout:
+    def __init__(
+        self, spec: JobSpec, fleet: Fleet, tuner: Tuner, prompts: Sequence[Group], step: int, metrics: StepMetrics
+    ) -> None:
+        self._spec, self._workers, self._tuner, self._step, self._metrics = spec, fleet.workers, tuner, step, metrics
+        self._groups = {group.index: group for group in prompts}
+        self._early = EarlyUpdate(spec, step)
+        self._flow = Flow(spec, tuner.costs, {g.index: len(g.prompt_ids) for g in prompts}, self._on_scored)
+        self._migrator = Migrator(spec, fleet.workers, tuner.costs, self._groups, step, metrics.migrations)
+        self._has_groups: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        self._delivered: set[tuple[int, int]] = set()
+        self._totals: list[LossTotals] = []
+        self._generated_at = self._scored_at = 0.0
 
+    async def run(self) -> list[LossTotals]:
+        """Fills the prompts' groups with rewarded samples. Returns the losses of the gradients that it has taken."""
+        began = time.perf_counter()
+        async with together() as self._tasks:
+            for worker, groups in self._flow.placement.items():
+                self._tasks.create_task(self._generate(worker, groups))
+        if not self._flow.is_done:
+            raise JobError(f"generation ended with {self._flow.unfinished} sample(s) missing")
+        self._metrics.stage_seconds["generation"] += self._generated_at - began
+        self._metrics.stage_seconds["scoring"] += self._scored_at - self._generated_at
+        self._metrics.stage_seconds["training"] += time.perf_counter() - self._scored_at
+        return self._totals
 
-class _Rollout:
-    def __init__(self, prompts: Sequence[Group], spec: JobSpec, step: int, scorers: int) -> None:
-        self._spec, self._step = spec, step
-        self._unfinished = {group.index: group for group in prompts}
-        self._decoding: set[Peer] = set()
-        self._queue: list[Group] = []
-        self._changed = asyncio.Condition()
-        self._fair_share = -(-len(prompts) // scorers)
-        self.scored: list[Group] = []
-        self.generation_ended = 0.0
+    async def _generate(self, index: int, groups: Sequence[int]) -> None:
+        worker = self._workers[index]
+        prompts = (encode_group(replace(self._groups[group], row_json="")) for group in groups)
+        requests = (GenerateRequest(group=p, step=self._step, weight_version=self._step - 1) for p in prompts)
+        async for finished in worker.stream(worker.generation.Generate, requests):
+            self._has_groups[index].set()
+            for message in finished.groups:
+                self._deliver(decode_group(message), worker.name)
+            self._go_on()
 
-    async def generate(self, worker: Peer, share: Sequence[Group]) -> None:
-        self._decoding.add(worker)
-        requests = (
-            GenerateRequest(
-                group=encode_group(replace(group, row_json="")), step=self._step, weight_version=self._step - 1
-            )
-            for group in share
+    def _deliver(self, alone: Group, sender: str) -> None:
+        (sample,), group = alone.samples, self._groups[alone.index]
+        if (group.index, sample.member) in self._delivered:
+            raise JobError(f"{sender} delivered a sample that had already finished")
+        self._delivered.add((group.index, sample.member))
+        group.samples.append(sample)
+        self._flow.finish(group.index, sample.member, sample.length)
+        self._generated_at = time.perf_counter()
+
+    def _go_on(self) -> None:
+        for move in self._flow.due_moves(self._tuner.ratio):
+            self._tasks.create_task(self._migrate(move))
+        for task in self._flow.next_tasks(time.perf_counter()):
+            self._metrics.early_tokens[task.activity] += task.completion_tokens if self._flow.unfinished else 0
+            self._tasks.create_task(self._perform(task))
+
+    async def _migrate(self, move: Move) -> None:
+        await self._has_groups[move.source].wait()
+        await self._migrator.move(
+            move, then=lambda destination: self._tasks.create_task(self._generate(destination, []))
         )
-        async for message in worker.stream(worker.generation.Generate, requests):
-            group = self._unfinished[message.index]
-            group.samples += decode_group(message).samples
-            if len(group.samples) == self._spec.algorithm.group_size:
-                group.samples.sort(key=lambda sample: sample.member)
-                self._queue.append(self._unfinished.pop(group.index))
-                await self._notify()
-        if any(group.index in self._unfinished for group in share):
-            raise JobError(f"{worker.name} ended generation with samples missing")
-        self._decoding.remove(worker)
-        self.generation_ended = time.perf_counter()
-        await self._notify()
+        self._flow.release(move.source)
+        self._go_on()
 
-    async def score(self, worker: Peer) -> None:
-        while groups := await self._take(worker):
-            async for message in worker.stream(worker.reward.ScoreGroups, map(encode_group, groups)):
-                self.scored.append(decode_group(message))
+    async def _perform(self, task: Task) -> None:
+        worker, groups = self._workers[task.worker], select(self._groups, task.parts)
+        if task.activity is Activity.GRADIENT:
+            self._totals.append(await accumulate(worker, groups))
+        else:
+            await score(worker, task.activity, groups, self._spec)
+        self._flow.complete(task)
+        self._go_on()
 
-    async def _take(self, worker: Peer) -> list[Group]:
-        """Waits for groups that this worker may score. Returns none when no more will come."""
-
-        def may_go_on() -> bool:
-            is_free = worker not in self._decoding if self._spec.fusion.inter_stage else not self._decoding
-            return is_free and bool(self._queue or not self._unfinished)
-
-        async with self._changed:
-            await self._changed.wait_for(may_go_on)
-            taken, self._queue = self._queue[: self._fair_share], self._queue[self._fair_share :]
-            return sorted(taken, key=lambda group: group.index)
-
-    async def _notify(self) -> None:
-        async with self._changed:
-            self._changed.notify_all()
+    def _on_scored(self, index: int) -> Collection[int]:
+        group, self._scored_at = self._groups[index], time.perf_counter()
+        group.samples.sort(key=lambda sample: sample.member)
+        assign_rewards([group], self._spec)
+        return self._early.prepare(group)

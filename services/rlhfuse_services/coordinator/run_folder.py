@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Self
 
 from rlhfuse.data.rows import Row
+from rlhfuse.destination import Destination
 from rlhfuse.errors import JobError, UserError
+from rlhfuse.planning.trace import Trace
 from rlhfuse.spec.job import RLHFJob
 from rlhfuse_services.coordinator import atomic
-from rlhfuse_services.coordinator.destination import Destination
 from rlhfuse_services.coordinator.metrics import MetricsLine
 from rlhfuse_services.coordinator.run_record import RunRecord, data_digest
 from rlhfuse_services.coordinator.sample_lines import sample_lines
@@ -56,16 +57,17 @@ class RunFolder:
         self._record.model_fingerprints = model_fingerprints
         self._check_resumable()
         self._record.write(self.place.record)
-        for folder in (self.place.samples, self.place.checkpoints):
+        for folder in (self.place.samples, self.place.traces, self.place.checkpoints):
             folder.mkdir(exist_ok=True)
         kept = self.read_metrics()[:step]
         atomic.write_file(self.place.metrics, "".join(json.dumps(line) + "\n" for line in kept))
-        for file in self.place.samples.glob("*.jsonl"):
+        for file in (*self.place.samples.glob("*.jsonl"), *self.place.traces.glob("*.json")):
             if file.stem.isdecimal() and int(file.stem) > step:
                 file.unlink()
         return kept
 
-    def record(self, line: MetricsLine, groups: Sequence[Group]) -> None:
+    def record(self, line: MetricsLine, groups: Sequence[Group], trace: Trace) -> None:
+        atomic.write_file(self.place.trace_of(line["step"]), trace.to_json())
         atomic.write_file(self.place.samples_of(line["step"]), "".join(sample_lines(groups, self._record.job.spec)))
         with self.place.metrics.open("a") as file:
             print(json.dumps(line), file=file, flush=True)

@@ -32,6 +32,10 @@ class Capacity(NamedTuple):
     prefix_tokens: int
     completion_tokens: int
 
+    @property
+    def tokens(self) -> int:
+        return self.slots * self.completion_tokens + self.rows * self.prefix_tokens
+
 
 class Move(NamedTuple):
     source: int
@@ -40,13 +44,15 @@ class Move(NamedTuple):
 
 def fit_capacity(waiting: Collection[Sequence[Decoding]], new_tokens: int, most_samples: int, tokens: int) -> Capacity:
     """The largest cache of at most `tokens` that the waiting groups can use, and at least enough for one group."""
-    members = max(map(len, waiting))
+    samples = sum(map(len, waiting))
+    members = -(-samples // len(waiting))
     prefix_tokens = max(len(cohort[0].group.prompt_ids) - 1 for cohort in waiting)
     # Spare rows let new groups in while the stragglers of earlier ones still hold their prompts.
     rows_per_group = min(members, 2)
     affordable = tokens // (members * new_tokens + rows_per_group * prefix_tokens)
     groups = max(1, min(len(waiting), most_samples // members, affordable))
-    return Capacity(groups * members, min(len(waiting), groups * rows_per_group), prefix_tokens, new_tokens)
+    slots = max(min(samples, groups * members), *map(len, waiting))
+    return Capacity(slots, min(len(waiting), groups * rows_per_group), prefix_tokens, new_tokens)
 
 
 @dataclass
@@ -65,6 +71,13 @@ class Batch:
             self.rows.append(cohort[0].group)
             self.slots.extend(cohort)
         return self.rows[rows_before:]
+
+    def cohorts(self) -> list[list[Decoding]]:
+        """The samples of each row."""
+        by_group: dict[Group, list[Decoding]] = {group: [] for group in self.rows}
+        for decoding in self.slots:
+            by_group[decoding.group].append(decoding)
+        return list(by_group.values())
 
     def remove(self, leaving: Collection[Decoding]) -> tuple[list[Move], list[Move]]:
         """Returns the moves of slots and of rows that close the gaps."""

@@ -1,10 +1,11 @@
-"""The KV cache. It is allocated once for a batch and written in place, and it holds each prompt once."""
+"""The KV cache. It is allocated for a whole batch and written in place, and it holds each prompt once."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from rlhfuse_services.generation.batch import Capacity, Move
 from rlhfuse_services.modeling.device import Device
@@ -41,8 +42,11 @@ class Shelves:
         """Views, each [position, keys or values, kv head, width]."""
         return [layer[:, shelf, :, :length].permute(2, 0, 1, 3) for layer in self.layers]
 
-    def copy(self, shelf: int, length: int) -> list[Tensor]:
-        return [layer.clone() for layer in self.read(shelf, length)]
+    def grow(self, shelves: int, tokens: int) -> None:
+        """A layer at a time, so that the old and the new are never both whole."""
+        for number, layer in enumerate(self.layers):
+            if any(padding := (0, 0, 0, tokens - layer.shape[3], 0, 0, 0, shelves - layer.shape[1])):
+                self.layers[number] = functional.pad(layer, padding)
 
     def write(self, shelf: int, layers: Sequence[Tensor]) -> None:
         if layers:
@@ -56,3 +60,7 @@ class KvCache:
     def __init__(self, shape: CacheShape, capacity: Capacity, device: Device) -> None:
         self.prefixes = Shelves(shape, capacity.rows, capacity.prefix_tokens, device)
         self.completions = Shelves(shape, capacity.slots, capacity.completion_tokens, device)
+
+    def grow(self, capacity: Capacity) -> None:
+        self.prefixes.grow(capacity.rows, capacity.prefix_tokens)
+        self.completions.grow(capacity.slots, capacity.completion_tokens)

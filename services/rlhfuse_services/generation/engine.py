@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from rlhfuse_services.migration.tail import Migrating
 from rlhfuse_services.samples import Group, Sample
 
 
-class Engine(Protocol):
+class Engine(Migrating, Protocol):
     def submit(self, groups: Sequence[Group], step: int, weight_version: int) -> None:
         """Queues every member of each group. Refuses any version but that of its weights."""
 
@@ -15,6 +16,3 @@ class Engine(Protocol):
 
     @property
     def is_idle(self) -> bool: ...
-
-    def clear(self) -> None:
-        """Drops unfinished samples, and frees all that depends on the weights."""

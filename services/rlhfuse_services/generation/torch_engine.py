@@ -1,48 +1,39 @@
 """The embedded engine: continuous batching on a transformers model."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlhfuse.errors import JobError
-from rlhfuse.planning.batching import cut_by_budget
+from rlhfuse.planning.memory import CACHE_SHARE_OF_FREE_MEMORY
+from rlhfuse.planning.work import Activity, Work, one_pass
 from rlhfuse.spec.job import JobSpec
-from rlhfuse_services.generation.batch import Batch, Decoding, fit_capacity
+from rlhfuse_services.generation.batch import Batch, Capacity, Decoding, fit_capacity
 from rlhfuse_services.generation.cache import CacheShape, KvCache
 from rlhfuse_services.generation.decode_attention import DecodeAttention
 from rlhfuse_services.generation.sampler import Sampler
+from rlhfuse_services.migration.tail import CacheLayout, Layers, Lifted, Tail
 from rlhfuse_services.modeling.models import Policy
-from rlhfuse_services.modeling.packing import compute_prefixes, prefix_length
+from rlhfuse_services.modeling.packing import compute_caches, prefix_length
 from rlhfuse_services.samples import Group, Sample
 from rlhfuse_services.weights.versioned import Versioned
-
-_CACHE_SHARE_OF_FREE_MEMORY = 0.5
-
-
-@dataclass(frozen=True)
-class Lifted:
-    """An unfinished sample, with all that another engine needs to go on with it."""
-
-    decoding: Decoding
-    step: int
-    weight_version: int
-    prefix: list[Tensor]
-    completion: list[Tensor]
 
 
 class TorchEngine:
     def __init__(self, actor: Versioned[Policy], stop_ids: Collection[int], spec: JobSpec) -> None:
         self._actor, self._policy, self._device = actor, actor.model, actor.model.device
         self._stop_ids, self._spec = frozenset(stop_ids), spec
+        self._shape = shape = CacheShape.of(self._policy.config)
+        self.cache_layout = CacheLayout((shape.layers, 2, shape.heads, shape.width), self._device.dtype)
         self._sampler = Sampler(self._policy.config.vocab_size, spec.training.seed)
         self._waiting: deque[list[Decoding]] = deque()
         self._noise: dict[Decoding, np.random.Generator] = {}
-        self._arriving: dict[Group, Lifted] = {}
+        self._arriving: dict[Group, Sequence[Layers]] = {}
         self._running: tuple[Batch, KvCache] | None = None
         self._step = 0
 
@@ -57,8 +48,99 @@ class TorchEngine:
 
     @torch.inference_mode()
     def advance(self) -> list[tuple[Group, Sample]]:
+        if self.is_idle:
+            return []
+        began = time.perf_counter()
         batch, cache = self._running = self._running or self._allocate()
-        self._prefill(batch.admit(self._waiting), batch, cache)
+        if prefilled := self._fill_caches(batch.admit(self._waiting), batch, cache):
+            self._device.timeline.add(Activity.PREFILL, began, one_pass(group.part for group in prefilled))
+            began = time.perf_counter()
+        work = Work(1, len(batch.slots), sum(len(one.group.prompt_ids) + len(one.token_ids) for one in batch.slots))
+        if finished := self._decode(batch, cache):
+            self._remove(finished, batch, cache)
+        self._device.timeline.add(Activity.DECODE, began, work)
+        return [(decoding.group, self._sample(decoding)) for decoding in finished]
+
+    def lift(self) -> Lifted:
+        """The tails' caches are views, so nothing is copied."""
+        tails = [self._tail(cohort, self._arriving.get(cohort[0].group, ())) for cohort in self._waiting]
+        if self._running:
+            batch, cache = self._running
+            slots = {decoding: slot for slot, decoding in enumerate(batch.slots)}
+            for row, cohort in enumerate(batch.cohorts()):
+                prefix = cache.prefixes.read(row, prefix_length(cohort[0].group))
+                own = (cache.completions.read(slots[one], len(one.token_ids)) for one in cohort)
+                tails.append(self._tail(cohort, [prefix, *own]))
+        for held in (self._waiting, self._noise, self._arriving):
+            held.clear()
+        self._release()
+        return Lifted(tails, self._step, self._actor.version)
+
+    @torch.inference_mode()
+    def adopt(self, lifted: Lifted) -> None:
+        for tail in lifted.tails:
+            group = tail.group
+            cohort = [Decoding(group, s.member, s.completion_ids.tolist(), s.logprobs.tolist()) for s in group.samples]
+            self._enqueue(cohort, lifted.step, lifted.weight_version)
+            if tail.caches:
+                self._arriving[group] = tail.caches
+        if self._running:
+            batch, cache = self._running
+            wanted = self._fit([*batch.cohorts(), *self._waiting], held_tokens=batch.capacity.tokens)
+            batch.capacity = Capacity(*map(max, wanted, batch.capacity))
+            cache.grow(batch.capacity)
+
+    def _enqueue(self, cohort: list[Decoding], step: int, weight_version: int) -> None:
+        self._actor.at(weight_version)
+        self._step = step
+        self._waiting.append(cohort)
+        for one in cohort:
+            self._noise[one] = self._sampler.noise_for(step, one.group.index, one.member, len(one.token_ids))
+
+    def _allocate(self) -> tuple[Batch, KvCache]:
+        self._device.frozen.send_home()
+        for kernel in self._policy.kernels:
+            kernel.prepare()
+        capacity = self._fit(self._waiting)
+        return Batch(capacity), KvCache(self._shape, capacity, self._device)
+
+    def _fit(self, cohorts: Collection[Sequence[Decoding]], held_tokens: int = 0) -> Capacity:
+        free_tokens = self._device.free_bytes() // (self._shape.elements_per_token * self._device.dtype.itemsize)
+        return fit_capacity(
+            cohorts,
+            new_tokens=self._spec.sampling.max_new_tokens,
+            most_samples=self._spec.workers.generation.max_batch_size,
+            tokens=int((free_tokens + held_tokens) * CACHE_SHARE_OF_FREE_MEMORY),
+        )
+
+    def _release(self) -> None:
+        self._running = None
+        for kernel in self._policy.kernels:
+            kernel.release()
+
+    def _fill_caches(self, admitted: Sequence[Group], batch: Batch, cache: KvCache) -> list[Group]:
+        """Returns the groups whose caches had to be computed."""
+        if not admitted:
+            return []
+        rows = {group: row for row, group in enumerate(batch.rows)}
+        slots = {(one.group, one.member): slot for slot, one in enumerate(batch.slots)}
+
+        def store(group: Group, sample: Sample | None, layers: Layers) -> None:
+            if sample:
+                cache.completions.write(slots[group, sample.member], layers)
+            else:
+                cache.prefixes.write(rows[group], layers)
+
+        uncached = [group for group in admitted if group not in self._arriving]
+        budget = self._device.token_budget(self._spec.training.micro_batch_tokens)
+        for computed in compute_caches(self._policy, uncached, budget):
+            store(*computed)
+        for group in admitted:
+            for sample, layers in zip([None, *group.samples], self._arriving.pop(group, ()), strict=False):
+                store(group, sample, layers)
+        return uncached
+
+    def _decode(self, batch: Batch, cache: KvCache) -> list[Decoding]:
         attention = DecodeAttention(cache, batch, self._device)
         inputs = self._device.tensor([decoding.next_input for decoding in batch.slots])
         logits = self._policy.logits(self._policy.hidden_states(inputs, attention.positions, attention))
@@ -74,70 +156,7 @@ class TorchEngine:
             decoding.logprobs.append(logprob)
             if token in self._stop_ids or len(decoding.token_ids) == self._spec.sampling.max_new_tokens:
                 finished.append(decoding)
-        if finished:
-            self._remove(finished, batch, cache)
-        return [(decoding.group, self._sample(decoding)) for decoding in finished]
-
-    @torch.inference_mode()
-    def lift(self, group_index: int, member: int) -> Lifted:
-        """Takes a running sample out of the engine, with its part of the cache."""
-        assert self._running
-        batch, cache = self._running
-        slot = [(decoding.group.index, decoding.member) for decoding in batch.slots].index((group_index, member))
-        decoding = batch.slots[slot]
-        prefix = cache.prefixes.copy(batch.rows.index(decoding.group), prefix_length(decoding.group))
-        completion = cache.completions.copy(slot, len(decoding.token_ids))
-        self._remove([decoding], batch, cache)
-        return Lifted(decoding, self._step, self._actor.version, prefix, completion)
-
-    def adopt(self, lifted: Lifted) -> None:
-        """Goes on with a sample that an engine lifted, without computing any of its tokens again."""
-        old = lifted.decoding
-        group = Group(old.group.index, old.group.prompt_index, old.group.prompt_ids)  # a row of its own
-        self._enqueue([Decoding(group, old.member, old.token_ids, old.logprobs)], lifted.step, lifted.weight_version)
-        self._arriving[group] = lifted
-
-    def clear(self) -> None:
-        for held in (self._waiting, self._noise, self._arriving):
-            held.clear()
-        self._release()
-
-    def _enqueue(self, cohort: list[Decoding], step: int, weight_version: int) -> None:
-        self._actor.at(weight_version)
-        self._step = step
-        self._waiting.append(cohort)
-        for one in cohort:
-            self._noise[one] = self._sampler.noise_for(step, one.group.index, one.member, len(one.token_ids))
-
-    def _allocate(self) -> tuple[Batch, KvCache]:
-        for kernel in self._policy.kernels:
-            kernel.prepare()
-        shape = CacheShape.of(self._policy.config)
-        token_bytes = shape.elements_per_token * self._device.dtype.itemsize
-        capacity = fit_capacity(
-            self._waiting,
-            new_tokens=self._spec.sampling.max_new_tokens,
-            most_samples=self._spec.workers.generation.max_batch_size,
-            tokens=int(self._device.free_bytes() * _CACHE_SHARE_OF_FREE_MEMORY) // token_bytes,
-        )
-        return Batch(capacity), KvCache(shape, capacity, self._device)
-
-    def _release(self) -> None:
-        self._running = None
-        for kernel in self._policy.kernels:
-            kernel.release()
-
-    def _prefill(self, admitted: Sequence[Group], batch: Batch, cache: KvCache) -> None:
-        fresh = [group for group in admitted if group not in self._arriving]
-        budget = self._device.token_budget(self._spec.training.micro_batch_tokens)
-        for groups in cut_by_budget(fresh, prefix_length, budget):
-            for group, prefix in zip(groups, compute_prefixes(self._policy, groups), strict=True):
-                cache.prefixes.write(batch.rows.index(group), prefix.layers)
-        for group in admitted:
-            if lifted := self._arriving.pop(group, None):
-                slot = [decoding.group for decoding in batch.slots].index(group)
-                cache.prefixes.write(batch.rows.index(group), lifted.prefix)
-                cache.completions.write(slot, lifted.completion)
+        return finished
 
     def _remove(self, leaving: Sequence[Decoding], batch: Batch, cache: KvCache) -> None:
         for decoding in leaving:
@@ -150,11 +169,14 @@ class TorchEngine:
         if not batch.slots:
             self._release()
 
+    def _tail(self, cohort: Sequence[Decoding], caches: Sequence[Layers]) -> Tail:
+        return Tail(replace(cohort[0].group, samples=[self._sample(one) for one in cohort]), caches)
+
     def _sample(self, decoding: Decoding) -> Sample:
         return Sample(
             member=decoding.member,
             weight_version=self._actor.version,
             completion_ids=np.array(decoding.token_ids, np.int32),
             logprobs=np.array(decoding.logprobs, np.float32),
-            stopped=decoding.token_ids[-1] in self._stop_ids,
+            stopped=not self._stop_ids.isdisjoint(decoding.token_ids[-1:]),
         )

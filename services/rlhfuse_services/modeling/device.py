@@ -1,10 +1,8 @@
 """A worker's device, and the one thread on which its services take turns to use it."""
 
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, ParamSpec, Self, TypeVar
 
 import psutil
@@ -12,6 +10,9 @@ import torch
 
 from rlhfuse.cluster.names import MEMORY_LIMIT_VARIABLE, NEEDS_GPU_VARIABLE
 from rlhfuse.errors import JobError
+from rlhfuse.planning.memory import default_token_budget
+from rlhfuse_services.modeling.frozen import FrozenModels
+from rlhfuse_services.timeline import Timeline
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -22,7 +23,8 @@ class Device:
         self.place = place
         self.dtype = dtype
         """What matrix products run in. Trained weights are float32 whatever this is."""
-        self.busy_seconds = 0.0
+        self.timeline = Timeline()
+        self.frozen = FrozenModels(place)
         self._sharers = sharers
         # One thread, because each thread that calls torch gets its own OpenMP team, and teams fight for the cores.
         self._thread = ThreadPoolExecutor(1, "device", initializer=self._claim)
@@ -47,7 +49,7 @@ class Device:
         return self.place.type == "cuda"
 
     def token_budget(self, requested: int | None) -> int:
-        return requested or (4096 if self.is_gpu else 512)
+        return requested or default_token_budget(self.is_gpu)
 
     def free_bytes(self) -> int:
         if not self.is_gpu:
@@ -64,26 +66,13 @@ class Device:
         return torch.autocast(self.place.type, torch.bfloat16, enabled=self.dtype is torch.bfloat16)
 
     def run(self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        def timed() -> Result:
-            began = time.perf_counter()
-            try:
-                return work(*args, **kwargs)
-            except torch.OutOfMemoryError as error:
-                raise JobError(
-                    f"out of memory on {self.place}; lower spec.training.microBatchTokens or "
-                    f"spec.workers.generation.maxBatchSize ({error!s:.200})"
-                ) from None
-            finally:
-                self.busy_seconds += time.perf_counter() - began
-
-        return self._thread.submit(timed).result()
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Inside `run`: time spent waiting for other workers, which is not work."""
-        began = time.perf_counter()
-        yield
-        self.busy_seconds -= time.perf_counter() - began
+        try:
+            return self._thread.submit(work, *args, **kwargs).result()
+        except torch.OutOfMemoryError as error:
+            raise JobError(
+                f"out of memory on {self.place}; lower spec.training.microBatchTokens or "
+                f"spec.workers.generation.maxBatchSize ({error!s:.200})"
+            ) from None
 
     def _claim(self) -> None:
         if self.is_gpu:

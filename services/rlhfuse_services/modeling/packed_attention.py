@@ -63,7 +63,7 @@ class _Run:
         self._masks: dict[tuple[int, int | None], Tensor] = {}
 
     def has_room(self, segment: Segment) -> bool:
-        shares_prefix = segment.after is not None and segment.after is self._first.after
+        shares_prefix = segment.after is not None and segment.after is self._first.after and not segment.record
         return shares_prefix and sum(self.lengths) + segment.length <= max(segment.start, _SMALLEST_WORTHWHILE_CALL)
 
     def attend(self, queries: Tensor, own: Tensor, *, layer: LayerRule) -> list[Tensor]:

@@ -30,11 +30,26 @@ def prefix_length(group: Group) -> int:
     return len(group.prompt_ids) - 1
 
 
-def compute_prefixes(model: TokenModel, groups: Sequence[Group]) -> list[Prefix]:
+def _compute_prefixes(model: TokenModel, groups: Sequence[Group]) -> list[Prefix]:
     prefixes = [Prefix(prefix_length(group)) for group in groups]
     if segments := [Segment(prefix.length, record=prefix) for prefix in prefixes if prefix.length]:
         _forward(model, [group.prompt_ids[:-1] for group in groups], segments)
     return prefixes
+
+
+def compute_caches(
+    model: TokenModel, groups: Sequence[Group], budget: int
+) -> Iterator[tuple[Group, Sample | None, list[Tensor]]]:
+    """The keys and values of each group's prefix, and of the segment of each sample that has begun."""
+    for wave in cut_by_budget(groups, prefix_length, budget):
+        prefixes = list(zip(wave, _compute_prefixes(model, wave), strict=True))
+        yield from ((group, None, prefix.layers) for group, prefix in prefixes)
+        members = [(group, prefix, s) for group, prefix in prefixes for s in group.samples if s.length]
+        for pack in cut_by_budget(members, lambda member: member[2].length, budget):
+            own = {sample: Prefix(sample.length) for _, _, sample in pack}
+            segments = [Segment(sample.length, after=prefix, record=own[sample]) for _, prefix, sample in pack]
+            _forward(model, [_inputs(group, sample) for group, _, sample in pack], segments)
+            yield from ((group, sample, own[sample].layers) for group, _, sample in pack)
 
 
 def forward_packs(model: TokenModel, groups: Sequence[Group], budget: int) -> Iterator[Pack]:
@@ -43,11 +58,11 @@ def forward_packs(model: TokenModel, groups: Sequence[Group], budget: int) -> It
     The gradients that reach a prefix are then summed over its packs, and go back through the prompt in one pass.
     """
     for wave in cut_by_budget(groups, prefix_length, -(-budget // 2)):  # held through all their packs
-        computed = compute_prefixes(model, wave)
+        computed = _compute_prefixes(model, wave)
         shared = [Prefix(p.length, [t.detach().requires_grad_(t.requires_grad) for t in p.layers]) for p in computed]
         members = [(group, prefix, s) for group, prefix in zip(wave, shared, strict=True) for s in group.samples]
         for pack in cut_by_budget(members, lambda member: member[2].length, budget):
-            inputs = [np.append(group.prompt_ids[-1], sample.completion_ids[:-1]) for group, _, sample in pack]
+            inputs = [_inputs(group, sample) for group, _, sample in pack]
             segments = [Segment(sample.length, after=prefix) for _, prefix, sample in pack]
             samples = [sample for _, _, sample in pack]
             next_ids = model.device.tensor(np.concatenate([sample.completion_ids for sample in samples]))
@@ -67,6 +82,10 @@ def evaluate(model: TokenModel, groups: Sequence[Group], budget: int) -> dict[Sa
         outputs = torch.cat(chunks).cpu().split([sample.length for sample in pack.samples])
         results.update(zip(pack.samples, (output.numpy() for output in outputs), strict=True))
     return results
+
+
+def _inputs(group: Group, sample: Sample) -> TokenIds:
+    return np.append(group.prompt_ids[-1], sample.completion_ids[:-1])
 
 
 def _forward(model: TokenModel, inputs: Sequence[TokenIds], segments: Sequence[Segment]) -> Tensor:

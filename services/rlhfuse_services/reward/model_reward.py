@@ -26,16 +26,16 @@ class ModelRewardSource:
         self._reward, self._device, self._budget = reward, device, budget
         self._output = reward_output(read_config(reward.path, f"{field}.path"), reward, field)
         self._tokenizer = load_tokenizer(reward.path, f"{field}.path")
-        self._module, _ = load_module(AutoModelForSequenceClassification, reward.path, f"{field}.path", device)
-        self._config: Any = self._module.config.get_text_config()
-        self.fingerprint = fingerprint(self._module)
-        fit_kernels(self._module, device)
-        for layer in self._module.modules():
+        self.module, _ = load_module(AutoModelForSequenceClassification, reward.path, f"{field}.path", device)
+        self._config: Any = self.module.config.get_text_config()
+        self.fingerprint = fingerprint(self.module)
+        fit_kernels(self.module, device)
+        for layer in self.module.modules():
             if isinstance(layer, torch.nn.Linear) and layer.out_features == self._config.num_labels:
                 vars(layer)["forward"] = partial(_in_float32, layer)
         self._window = self._tokenizer.model_max_length
         if (positions := getattr(self._config, "max_position_embeddings", None) or 0) > 0:
-            self._window = min(self._window, positions - _reserved_positions(self._module))
+            self._window = min(self._window, positions - _reserved_positions(self.module))
 
     def score(self, groups: Sequence[Sequence[Completion]]) -> list[Score]:
         completions = list(chain.from_iterable(groups))
@@ -95,7 +95,7 @@ class ModelRewardSource:
         ids = self._device.tensor([row + [pad] * (width - len(row)) for row in rows])
         mask = self._device.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows])
         with self._device.autocast():
-            outputs = self._module(input_ids=ids, attention_mask=mask).logits.double()
+            outputs = self.module(input_ids=ids, attention_mask=mask).logits.double()
         if self._reward.label is not None:
             independent = outputs.shape[1] == 1 or self._config.problem_type == "multi_label_classification"
             outputs = outputs.sigmoid() if independent else outputs.softmax(1)

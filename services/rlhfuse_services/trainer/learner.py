@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from rlhfuse.planning.work import Activity, Work
 from rlhfuse.spec.training import Training
 from rlhfuse_services.modeling.models import TokenModel
 from rlhfuse_services.modeling.packing import forward_packs
@@ -39,6 +40,10 @@ class Learner:
         """Returns the gradient's norm before clipping. If that is not finite, nothing is changed."""
         gradients = self._gradients()
         replicas.sum(gradients)
+        with self.weights.model.device.timeline.recording(Activity.OPTIMIZE, Work(1, self.weights.nbytes)):
+            return self._step(gradients, denominator, learning_rate_share)
+
+    def _step(self, gradients: list[Tensor], denominator: float, learning_rate_share: float) -> float:
         norm = _norm(gradients) / denominator
         if math.isfinite(norm):
             limit = self._training.max_grad_norm

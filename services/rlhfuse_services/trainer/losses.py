@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhfuse.spec.algorithm import Algorithm, Grpo
+from rlhfuse.spec.algorithm import Algorithm
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.samples import PerToken, Sample
 
@@ -40,11 +40,6 @@ class Targets:
 
     def __getitem__(self, rows: slice) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
-
-
-def kl_in_loss(algorithm: Algorithm) -> float:
-    """The other algorithms put the KL into the reward."""
-    return algorithm.kl_coefficient if isinstance(algorithm, Grpo) else 0.0
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, algorithm: Algorithm) -> tuple[Tensor, Tensor]:

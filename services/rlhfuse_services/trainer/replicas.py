@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
+from rlhfuse.planning.work import Activity, Work
 from rlhfuse_services.modeling.device import Device
 
 
@@ -36,7 +37,7 @@ class Replicas:
 
     def sum(self, tensors: Sequence[Tensor]) -> None:
         if distributed.is_initialized():
-            with self._device.waiting():
-                distributed.barrier()
-            for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
-                pending.wait()
+            distributed.barrier()  # the wait for the others is no work
+            with self._device.timeline.recording(Activity.REDUCE, Work(1, sum(tensor.nbytes for tensor in tensors))):
+                for pending in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                    pending.wait()

@@ -6,6 +6,7 @@ from pathlib import Path
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
+from rlhfuse.planning.work import Activity, one_pass
 from rlhfuse_proto.v1 import samples_pb2
 from rlhfuse_proto.v1 import trainer_pb2 as messages
 from rlhfuse_proto.v1.trainer_pb2_grpc import TrainerServicer
@@ -18,6 +19,7 @@ from rlhfuse_services.wire.codec import decode_group
 class TrainerService(TrainerServicer):
     def __init__(self, backend: Backend, replicas: Replicas, device: Device) -> None:
         self._backend, self._replicas, self._run = backend, replicas, device.run
+        self._device = device
 
     def OpenRendezvous(self, request: Empty, context: grpc.ServicerContext) -> messages.Rendezvous:
         return messages.Rendezvous(port=self._replicas.open_rendezvous())
@@ -30,7 +32,9 @@ class TrainerService(TrainerServicer):
         self, request_iterator: Iterator[samples_pb2.Group], context: grpc.ServicerContext
     ) -> messages.LossTotals:
         groups = [decode_group(message) for message in request_iterator]
-        return messages.LossTotals(**vars(self._run(self._backend.accumulate, groups)))
+        with self._device.timeline.recording(Activity.GRADIENT, one_pass(group.part for group in groups)):
+            self._run(self._device.frozen.send_home)
+            return messages.LossTotals(**vars(self._run(self._backend.accumulate, groups)))
 
     def Apply(self, request: messages.ApplyRequest, context: grpc.ServicerContext) -> messages.ApplyResponse:
         norms = self._run(self._backend.apply, request.denominator, request.learning_rate_share)

@@ -16,7 +16,7 @@ from rlhfuse_services.modeling.models import Critic, Policy
 from rlhfuse_services.samples import Group, keeping, samples_of
 from rlhfuse_services.trainer.backend import LossTotals
 from rlhfuse_services.trainer.learner import Learner
-from rlhfuse_services.trainer.losses import Targets, clipped_surrogate, clipped_value_loss, k3, kl_in_loss
+from rlhfuse_services.trainer.losses import Targets, clipped_surrogate, clipped_value_loss, k3
 from rlhfuse_services.trainer.replicas import Replicas
 from rlhfuse_services.weights.versioned import Versioned
 
@@ -31,7 +31,7 @@ class TorchBackend:
         replicas: Replicas,
     ) -> None:
         training = spec.training
-        self._algorithm, self._tokenizer, self._replicas = spec.algorithm, tokenizer, replicas
+        self._spec, self._algorithm, self._tokenizer, self._replicas = spec, spec.algorithm, tokenizer, replicas
         self._actor = Learner(actor, training, training.learning_rate)
         critic_rate = training.learning_rate if training.critic_learning_rate is None else training.critic_learning_rate
         self._critic = Learner(critic, training, critic_rate) if critic else None
@@ -42,8 +42,7 @@ class TorchBackend:
         if stale := {sample.weight_version for sample in samples_of(groups)} - {version}:
             raise JobError(f"samples from weight version {min(stale)} reached a trainer at version {version}")
         totals = LossTotals()
-        # With no advantage and no KL term, a sample's gradient is exactly zero.
-        learning = keeping(groups, lambda _, sample: bool(kl_in_loss(self._algorithm) or sample.advantages.any()))
+        learning = keeping(groups, lambda _, sample: sample.moves_the_actor(self._spec))
         self._actor.accumulate(learning, lambda logprobs, targets: self._policy_loss(logprobs, targets, totals))
         if self._critic:
             self._critic.accumulate(groups, lambda values, targets: self._value_loss(values, targets, totals))
@@ -81,7 +80,7 @@ class TorchBackend:
             old_logprobs = logprobs.detach()
             totals.logprob_gap = max(totals.logprob_gap, float((old_logprobs - targets.logprobs).abs().max()))
         losses, is_clipped = clipped_surrogate(logprobs - old_logprobs, targets.advantages, self._algorithm)
-        if coefficient := kl_in_loss(self._algorithm):
+        if coefficient := self._spec.kl_in_loss:
             losses = losses + coefficient * k3(logprobs, targets.reference_logprobs)
         loss = losses @ targets.weights
         totals.policy_loss += loss.item()

@@ -6,6 +6,7 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from rlhfuse.errors import JobError
+from rlhfuse.planning.work import Activity, Work
 from rlhfuse_proto.v1.weights_pb2 import FetchRequest, PullRequest, WeightChunk
 from rlhfuse_proto.v1.weights_pb2_grpc import WeightsServicer, WeightsStub
 from rlhfuse_services.modeling.models import TokenModel
@@ -26,7 +27,8 @@ class WeightsService(WeightsServicer):
                 wanted = FetchRequest(model=name, version=request.version)
                 chunks = WeightsStub(channel).Fetch(wanted, timeout=context.time_remaining(), metadata=credentials())
                 try:
-                    weights.model.device.run(weights.receive, chunks, request.version)
+                    with weights.model.device.timeline.recording(Activity.WEIGHTS, Work(1, weights.nbytes)):
+                        weights.model.device.run(weights.receive, chunks, request.version)
                 except grpc.RpcError as error:
                     raise JobError(f"fetching the {name} from {request.source} failed: {error.details()}") from None
         return Empty()

@@ -24,6 +24,10 @@ class Versioned(Generic[Model]):
     is_changing: bool = False
     """The weights have begun to move on from `version`, and are not yet any other."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.model.module.parameters())
+
     def at(self, version: int) -> Model:
         if self.is_changing or version != self.version:
             state = "partly updated from" if self.is_changing else "at"

@@ -6,13 +6,25 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import grpc
-from grpc.aio import StreamStreamMultiCallable, StreamUnaryMultiCallable, UnaryUnaryMultiCallable
+from grpc.aio import (
+    StreamStreamMultiCallable,
+    StreamUnaryMultiCallable,
+    UnaryStreamMultiCallable,
+    UnaryUnaryMultiCallable,
+)
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rlhfuse.errors import JobError, UserError
 from rlhfuse.planning.topology import WorkerPlan
 from rlhfuse.spec.workers import Workers
-from rlhfuse_proto.v1 import generation_pb2_grpc, reward_pb2_grpc, trainer_pb2_grpc, weights_pb2_grpc, worker_pb2_grpc
+from rlhfuse_proto.v1 import (
+    generation_pb2_grpc,
+    migration_pb2_grpc,
+    reward_pb2_grpc,
+    trainer_pb2_grpc,
+    weights_pb2_grpc,
+    worker_pb2_grpc,
+)
 from rlhfuse_services.wire.settings import connect_async, credentials
 
 Request = TypeVar("Request")
@@ -30,6 +42,7 @@ class Peer:
         self.generation = cast(
             "generation_pb2_grpc.GenerationAsyncStub", generation_pb2_grpc.GenerationStub(self.channel)
         )
+        self.migration = cast("migration_pb2_grpc.MigrationAsyncStub", migration_pb2_grpc.MigrationStub(self.channel))
         self.reward = cast("reward_pb2_grpc.RewardAsyncStub", reward_pb2_grpc.RewardStub(self.channel))
         self.trainer = cast("trainer_pb2_grpc.TrainerAsyncStub", trainer_pb2_grpc.TrainerStub(self.channel))
         self.weights = cast("weights_pb2_grpc.WeightsAsyncStub", weights_pb2_grpc.WeightsStub(self.channel))
@@ -43,10 +56,12 @@ class Peer:
             return await method(cast(Any, request), **self._call_options())
 
     async def stream(
-        self, method: "StreamStreamMultiCallable[Request, Response]", requests: Iterator[Request]
+        self,
+        method: "StreamStreamMultiCallable[Request, Response] | UnaryStreamMultiCallable[Request, Response]",
+        request: Request | Iterator[Request],
     ) -> AsyncIterator[Response]:
         with self._named_failure("callDeadlineSeconds"):
-            async for response in method(requests, **self._call_options()):
+            async for response in method(cast(Any, request), **self._call_options()):
                 yield response
 
     async def watch_health(self) -> None:

@@ -6,20 +6,22 @@ from functools import cached_property
 from typing import Any
 
 import grpc
+import torch
 import transformers
 from huggingface_hub.utils.tqdm import enable_progress_bars
 
 from rlhfuse.data.rows import Prompt
 from rlhfuse.errors import UserError
-from rlhfuse.planning.topology import Role
+from rlhfuse.planning.topology import Role, runs_scoring_models
 from rlhfuse.spec.job import JobSpec
-from rlhfuse.spec.rewards import ModelReward, PythonReward
 from rlhfuse_proto.v1.generation_pb2_grpc import add_GenerationServicer_to_server
+from rlhfuse_proto.v1.migration_pb2_grpc import add_MigrationServicer_to_server
 from rlhfuse_proto.v1.reward_pb2_grpc import add_RewardServicer_to_server
 from rlhfuse_proto.v1.trainer_pb2_grpc import add_TrainerServicer_to_server
 from rlhfuse_proto.v1.weights_pb2_grpc import add_WeightsServicer_to_server
 from rlhfuse_services.generation.service import GenerationService
 from rlhfuse_services.generation.torch_engine import TorchEngine
+from rlhfuse_services.migration.service import MigrationService
 from rlhfuse_services.modeling import loading
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.models import Critic, Policy, TokenModel
@@ -27,7 +29,6 @@ from rlhfuse_services.modeling.text import encode_prompt
 from rlhfuse_services.reward.model_reward import ModelRewardSource
 from rlhfuse_services.reward.python_reward import PythonRewardSource
 from rlhfuse_services.reward.service import RewardService
-from rlhfuse_services.reward.source import RewardSource
 from rlhfuse_services.trainer.replicas import Replicas
 from rlhfuse_services.trainer.service import TrainerService
 from rlhfuse_services.trainer.torch_backend import TorchBackend
@@ -56,11 +57,12 @@ class Assembly:
 
     def add_services(self, server: grpc.Server, roles: Collection[Role], columns: Collection[str], host: str) -> None:
         # Rewards first: a mistake in a user's function then shows before the large models load.
-        if Role.REWARD in roles:
-            add_RewardServicer_to_server(self._reward_service(columns), server)
+        add_RewardServicer_to_server(self._reward_service(roles, columns), server)
         if Role.GENERATION in roles:
             engine = TorchEngine(self._actor, self._stop_ids(), self._spec)
             add_GenerationServicer_to_server(GenerationService(engine, self.device), server)
+            patience = self._spec.workers.health_deadline_seconds
+            add_MigrationServicer_to_server(MigrationService(engine, self.device, patience), server)
         if Role.TRAINER in roles:
             replicas = Replicas(self.device, host, self._spec.workers.call_deadline_seconds)
             backend = TorchBackend(self._spec, self._actor, self._critic, self._tokenizer, replicas)
@@ -102,7 +104,8 @@ class Assembly:
         path, field = self._spec.reference.path, "spec.models.reference.path" if self._spec.models.reference else _ACTOR
         policy = loading.load_policy(path, field, self.device, self._spec.sampling)
         self._admit("reference", policy, path, field)
-        return loading.freeze(policy)
+        self._park(loading.freeze(policy).module)
+        return policy
 
     def _admit(self, role: str, model: TokenModel, path: str, field: str) -> None:
         """Every language model reads the actor's token ids."""
@@ -124,15 +127,20 @@ class Assembly:
                 return [ids] if isinstance(ids, int) else list(ids)
         return []
 
-    def _reward_service(self, columns: Collection[str]) -> RewardService:
-        budget = self.device.token_budget(self._spec.training.micro_batch_tokens)
-        sources: dict[int, RewardSource] = {}
-        for index, reward in sorted(enumerate(self._spec.rewards), key=lambda pair: isinstance(pair[1], ModelReward)):
-            field = f"spec.rewards[{index}]"
-            if isinstance(reward, PythonReward):
-                sources[index] = PythonRewardSource(reward, field, columns)
-            else:
-                sources[index] = source = ModelRewardSource(reward, field, self.device, budget)
-                self.fingerprints[field] = source.fingerprint
-        in_order = [sources[index] for index in sorted(sources)]
-        return RewardService(in_order, self._tokenizer, self._reference(), self._critic, budget)
+    def _reward_service(self, roles: Collection[Role], columns: Collection[str]) -> RewardService:
+        spec, device = self._spec, self.device
+        budget = device.token_budget(spec.training.micro_batch_tokens)
+        wanted = spec.reward_functions if Role.REWARD in roles else {}
+        functions = [PythonRewardSource(reward, f"spec.rewards[{index}]", columns) for index, reward in wanted.items()]
+        if not runs_scoring_models(roles, spec):
+            return RewardService(functions, [], None, None, self._tokenizer, device, budget)
+        models = []
+        for index, reward in spec.reward_models.items():
+            models.append(model := ModelRewardSource(reward, field := f"spec.rewards[{index}]", device, budget))
+            self.fingerprints[field] = model.fingerprint
+            self._park(model.module)
+        return RewardService(functions, models, self._reference(), self._critic, self._tokenizer, device, budget)
+
+    def _park(self, frozen: torch.nn.Module) -> None:
+        if self.device.is_gpu:
+            self.device.frozen.add(frozen)

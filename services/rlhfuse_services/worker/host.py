@@ -2,9 +2,11 @@
 
 import importlib
 import json
+import time
 from typing import TYPE_CHECKING
 
 import grpc
+from google.protobuf.empty_pb2 import Empty
 from grpc_health.v1 import health, health_pb2_grpc
 
 from rlhfuse.errors import JobError
@@ -39,12 +41,16 @@ class Host(WorkerServicer):
 
         assembly = Assembly(JobSpec.model_validate_json(request.spec_json), *self._place)
         roles = {Role(role) for role in request.roles}
+        memory = assembly.device.free_bytes()
         assembly.device.run(assembly.add_services, self._server, roles, request.data_columns, self._listen_host)
         self._assembly = assembly
         return messages.StartResponse(
             context_window=assembly.context_window,
             device=str(assembly.device.place),
             model_fingerprints=assembly.fingerprints,
+            memory_bytes=memory,
+            free_bytes=assembly.device.free_bytes(),
+            element_bytes=assembly.device.dtype.itemsize,
         )
 
     def Encode(self, request: messages.EncodeRequest, context: grpc.ServicerContext) -> messages.EncodeResponse:
@@ -56,8 +62,16 @@ class Host(WorkerServicer):
                 response.prompts.add(failure=str(error)[:500] or type(error).__name__)
         return response
 
-    def Status(self, request: messages.StatusRequest, context: grpc.ServicerContext) -> messages.StatusResponse:
-        return messages.StatusResponse(busy_seconds=self._started().device.busy_seconds)
+    def TakeSpans(self, request: Empty, context: grpc.ServicerContext) -> messages.Spans:
+        spans, now = self._started().device.timeline.take(), time.perf_counter()
+        return messages.Spans(
+            spans=[
+                messages.Span(
+                    activity=span.activity, seconds_ago=now - span.start, seconds=span.seconds, work=span.work
+                )
+                for span in spans
+            ]
+        )
 
     def _started(self) -> "Assembly":
         if not self._assembly:

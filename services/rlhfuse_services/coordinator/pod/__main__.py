@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rlhfuse.cluster.names import FILES_MOUNT
 from rlhfuse.cluster.report import LastWords
+from rlhfuse.destination import Destination
 from rlhfuse.errors import UserError, exit_status
 from rlhfuse.spec.job import RLHFJob
 from rlhfuse.spec.paths import map_paths
-from rlhfuse_services.coordinator.destination import Destination
 from rlhfuse_services.coordinator.job import run_job
 from rlhfuse_services.coordinator.pod.api import create_app, serve_in_background
 from rlhfuse_services.coordinator.pod.discovery import find_workers

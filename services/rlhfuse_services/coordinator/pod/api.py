@@ -14,7 +14,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from rlhfuse.cluster.names import API_PORT
 from rlhfuse.cluster.report import Standing
-from rlhfuse_services.coordinator.destination import Destination
+from rlhfuse.destination import Destination
 from rlhfuse_services.coordinator.progress import Progress
 
 MAX_LINES = 1000

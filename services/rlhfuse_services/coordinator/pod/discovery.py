@@ -8,7 +8,7 @@ from rlhfuse.cluster.names import WORKER_PORT
 from rlhfuse.cluster.report import Standing
 from rlhfuse.planning.topology import plan_workers
 from rlhfuse.spec.job import JobSpec
-from rlhfuse_services.coordinator.fleet import concurrently
+from rlhfuse_services.coordinator.concurrency import concurrently
 from rlhfuse_services.coordinator.progress import Progress
 from rlhfuse_services.wire.settings import join_address
 

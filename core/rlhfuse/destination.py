@@ -10,7 +10,10 @@ class Destination:
         self.owner = owner
         """The uid of the RLHFJob in a cluster."""
         self.model, self.metrics, self.samples = path / "model", path / "metrics.jsonl", path / "samples"
-        self.checkpoints, self.record = path / "checkpoints", path / "run.json"
+        self.checkpoints, self.record, self.traces = path / "checkpoints", path / "run.json", path / "traces"
 
     def samples_of(self, step: int) -> Path:
         return self.samples / f"{step:06d}.jsonl"
+
+    def trace_of(self, step: int) -> Path:
+        return self.traces / f"{step:06d}.json"

@@ -1,0 +1,1 @@
+"""`rlhfuse plan`: predicts a job on each layout of its workers, and recommends one."""

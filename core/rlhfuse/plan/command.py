@@ -1,0 +1,97 @@
+"""Gathers what is known of a job's costs and lengths, and prints the forecasts as comments over a manifest fragment."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhfuse.data.rows import read_rows
+from rlhfuse.errors import UserError
+from rlhfuse.plan.layouts import Forecast, Forecaster, Layout, layouts_of
+from rlhfuse.plan.lengths import log_normal, prompt_lengths, reshaped
+from rlhfuse.plan.recorded import profile, read_run
+from rlhfuse.planning.costs import Hardware
+from rlhfuse.planning.tuning import FIRST_RATIO
+from rlhfuse.preflight import check_models
+from rlhfuse.spec.job import JobSpec
+from rlhfuse.spec.loading import load_job
+from rlhfuse.spec.workers import MAX_REPLICAS, Fusion
+
+MAX_PLANNED_SAMPLES = 1 << 15
+_HEADER = "trainer generation reward  ratio  step, s   idle  GB a worker"
+
+
+@dataclass(frozen=True)
+class Options:
+    workers: int | None
+    from_run: Path | None
+    device: Sequence[float] | None
+    median_tokens: int | None
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and not 1 <= self.workers <= MAX_REPLICAS:
+            raise UserError(f"--workers: should be from 1 to {MAX_REPLICAS}")
+        if not all(1e-6 <= figure <= 1e9 for figure in self.device or ()):
+            raise UserError("--device: each figure should be a positive number")
+        if self.median_tokens is not None and (self.median_tokens < 1 or self.from_run or not self.device):
+            raise UserError(
+                "--median-tokens: is a positive number, for --device when there is no run to take lengths from"
+            )
+
+
+def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> None:
+    spec = load_job(manifest, overrides).spec
+    if (samples := spec.training.prompts_per_step * spec.algorithm.group_size) > MAX_PLANNED_SAMPLES:
+        raise UserError(f"the job has {samples:,} samples a step, and plan simulates {MAX_PLANNED_SAMPLES:,} at most")
+    forecaster, basis = _forecaster(manifest, overrides, spec, options)
+    memory = forecaster.hardware.memory
+    fused = spec.model_copy(update={"fusion": spec.fusion.model_copy(update={"inter_stage": True})})
+    layouts = layouts_of(options.workers or sum(Layout.of(spec)))
+    # Layouts are ranked at one ratio, and only the best is tuned.
+    ranked = sorted(
+        (forecaster.forecast(layout.applied_to(fused), FIRST_RATIO) for layout in layouts),
+        key=lambda forecast: (forecast.memory > memory, forecast.prediction.step_seconds),
+    )
+    best = forecaster.forecast(ranked[0].layout.applied_to(fused), None)
+    unfused = best.layout.applied_to(spec).model_copy(update={"fusion": Fusion.model_validate({"interStage": False})})
+    is_best = (Layout.of(spec), spec.fusion) == (best.layout, Fusion())
+    rows = [
+        ("recommended", best),
+        ("without fusion", forecaster.forecast(unfused, None)),
+        ("as written", best if is_best else forecaster.forecast(spec, spec.fusion.migration.ratio)),
+        *(("", forecast) for forecast in ranked[1:]),
+    ]
+    print(f"# Simulated, from {basis}.\n#{'':16}{_HEADER}")
+    for name, forecast in rows:
+        print(f"# {name:15}{_row(forecast)}{'  does not fit' * (forecast.memory > memory)}")
+    if best.memory > memory:
+        least = min(forecast.memory for forecast in ranked)
+        raise UserError(f"no layout fits: a worker has {memory / 1e9:.1f} GB, and needs {least / 1e9:.1f} GB or more")
+    print("workers:")
+    for role, replicas in best.layout._asdict().items():
+        print(f"  {role}: {{replicas: {replicas}}}")
+    print("fusion:\n  interStage: true")
+    print(f"  migration: {{ratio: {best.ratio:g}}}  # leave it out, and the run retunes it as lengths drift")
+
+
+def _forecaster(manifest: Path, overrides: Sequence[str], spec: JobSpec, options: Options) -> tuple[Forecaster, str]:
+    rows = read_rows(spec.data)
+    sizes = check_models(spec, rows)
+    if not options.device:
+        run = read_run(options.from_run, spec) if options.from_run else profile(manifest, overrides, spec)
+        basis = f"the timings and lengths of {len(run.steps)} step(s)"
+        return Forecaster(sizes, run.hardware, run.spans, reshaped(run.steps, spec)), basis
+    tflops, memory, memory_rate, link_rate = options.device
+    hardware = Hardware(tflops * 1e12, memory_rate * 1e9, link_rate * 1e9, memory * 1e9)
+    if options.from_run:
+        steps, lengths = reshaped(read_run(options.from_run, spec).steps, spec), "a run's lengths"
+    else:
+        median = options.median_tokens or math.ceil(spec.sampling.max_new_tokens / 4)
+        steps, lengths = log_normal(spec, prompt_lengths(rows), median), f"log-normal lengths of median {median}"
+    return Forecaster(sizes, hardware, [], steps), f"a device's stated figures and {lengths}"
+
+
+def _row(forecast: Forecast) -> str:
+    (trainer, generation, reward), ratio, prediction, memory = forecast
+    seconds = f"{prediction.step_seconds:.{2 if prediction.step_seconds < 10 else 1}f}"
+    return f"{trainer:7}{generation:11}{reward:7}{ratio:7g}{seconds:>9}{prediction.idle_share:7.0%}{memory / 1e9:13.1f}"

@@ -1,0 +1,101 @@
+"""How long work takes: estimated from a device's stated figures, then corrected by what workers have measured."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rlhfuse.planning.sizes import JobSizes, Network
+from rlhfuse.planning.work import Activity, Span, Work
+
+MASTER_WEIGHT_BYTES = 4
+_SHARE_OF_PEAK_ARITHMETIC, _SHARE_OF_PEAK_BANDWIDTH = 0.5, 0.7
+_CALL_SECONDS = 1e-3
+_ADAM_PASSES = 10  # over arrays of the weights' size: reading and writing weights, gradients and two moments
+_PULL_TOWARD_ESTIMATE = 0.01
+
+
+class Hardware(NamedTuple):
+    """Of one worker, per second where it is a rate."""
+
+    operations: float
+    memory_rate: float
+    link_rate: float
+    memory: float
+    element_bytes: int = 2
+    is_gpu: bool = True
+
+    @classmethod
+    def typical(cls, memory: float, element_bytes: int, is_gpu: bool) -> "Hardware":
+        """Until the rates are measured. They are high, so that no task is expected to take longer than it does."""
+        return cls(*((1e15, 3e12) if is_gpu else (1e12, 1e11)), 2e9, memory, element_bytes, is_gpu)
+
+
+class Rate(NamedTuple):
+    per_call: float
+    per_unit: float
+    per_attended: float = 0.0
+
+    def seconds(self, work: Work) -> float:
+        return self.per_call * work.calls + self.per_unit * work.units + self.per_attended * work.attended
+
+    def fitted(self, spans: Sequence[Span]) -> Self:
+        """Least squares that keeps these proportions wherever the spans are too alike to tell the terms apart."""
+        terms, seconds = np.array([span.work for span in spans]) * self, np.array([span.seconds for span in spans])
+        scale = seconds.sum() / terms.sum()
+        weights = 1 / np.sqrt(np.maximum(seconds, 1e-9) * seconds.sum())
+        rows = np.vstack([terms * scale * weights[:, None], _PULL_TOWARD_ESTIMATE * np.eye(3)])
+        factors = np.linalg.lstsq(rows, [*seconds * weights, *[_PULL_TOWARD_ESTIMATE] * 3])[0].clip(0.05)
+        return type(self)(*(factors * self * seconds.sum() / (terms @ factors).sum()).tolist())
+
+
+@dataclass(frozen=True)
+class Costs:
+    rates: Mapping[Activity, Rate]
+    cache_token_bytes: int
+    cache_tokens: int
+    """How many a generation worker has room for."""
+    weight_bytes: int
+
+    @classmethod
+    def estimated(cls, sizes: JobSizes, hardware: Hardware, cache_bytes: float) -> Self:
+        arithmetic = hardware.operations * _SHARE_OF_PEAK_ARITHMETIC
+        bandwidth = hardware.memory_rate * _SHARE_OF_PEAK_BANDWIDTH
+
+        def passes(count: int, *networks: Network) -> Rate:
+            multiplied = count * sum(network.multiplied for network in networks)
+            widths = count * sum(network.size.layers * network.size.query_width for network in networks)
+            reading_weights = multiplied * hardware.element_bytes / bandwidth
+            return Rate(_CALL_SECONDS + reading_weights, 2 * multiplied / arithmetic, 4 * widths / arithmetic)
+
+        token_bytes = sizes.actor.size.cache_elements_per_token * hardware.element_bytes
+        link = Rate(_CALL_SECONDS, 1 / hardware.link_rate)
+        rates = {
+            Activity.PREFILL: passes(1, replace(sizes.actor, has_logits=False)),
+            Activity.DECODE: passes(1, sizes.actor)._replace(per_attended=token_bytes / bandwidth),
+            Activity.SCORE: passes(1, *sizes.scoring),
+            Activity.GRADIENT: passes(3, *sizes.trained),
+            Activity.REDUCE: link._replace(per_unit=2 * link.per_unit),
+            Activity.OPTIMIZE: Rate(_CALL_SECONDS, _ADAM_PASSES / bandwidth),
+            Activity.WEIGHTS: link,
+            Activity.CACHE: link,
+            Activity.FUNCTIONS: Rate(_CALL_SECONDS, _CALL_SECONDS / 10),
+        }
+        weight_bytes = MASTER_WEIGHT_BYTES * sum(network.parameters for network in sizes.trained)
+        return cls(rates, token_bytes, int(cache_bytes // token_bytes), weight_bytes)
+
+    def fitted(self, spans: Iterable[Span], otherwise: "Costs | None" = None) -> Self:
+        """An activity with no spans keeps its rate, but what one kind of transfer says of the link holds for all."""
+        by_activity: dict[Activity, list[Span]] = {}
+        for span in spans:
+            by_activity.setdefault(span.activity, []).append(span)
+        rates = {activity: self.rates[activity].fitted(measured) for activity, measured in by_activity.items()}
+        transfers = (Activity.WEIGHTS, Activity.CACHE, Activity.REDUCE)
+        if known := next((activity for activity in transfers if activity in rates), None):
+            slowdown = rates[known].per_unit / self.rates[known].per_unit
+            rates = {a: self.rates[a]._replace(per_unit=self.rates[a].per_unit * slowdown) for a in transfers} | rates
+        return replace(self, rates={**(otherwise or self).rates, **rates})
+
+    def seconds(self, activity: Activity, work: Work) -> float:
+        return self.rates[activity].seconds(work)

@@ -1,0 +1,99 @@
+"""How large a job's models are, from their configs alone. These are estimates: biases and norms count nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rlhfuse.spec.job import JobSpec
+
+Config = Mapping[str, Any]
+_PLAIN_MLP = ("gpt2", "bert", "roberta", "xlm-roberta", "distilbert", "electra", "deberta-v2", "gpt_neox")
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    layers: int
+    hidden: int
+    mlp: int
+    """The width of all of a layer's MLP matrices together."""
+    query_width: int
+    cache_width: int
+    vocabulary: int
+    is_tied: bool = True
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """A reward model may be of any family. What its config does not say is taken from BERT."""
+        config = config.get("text_config") or config
+
+        def first(default: int, *names: str) -> int:
+            return next((config[name] for name in names if isinstance(config.get(name), int) and config[name]), default)
+
+        hidden = first(768, "hidden_size", "n_embd", "dim", "d_model")
+        heads = first(12, "num_attention_heads", "n_head", "n_heads")
+        width = first(hidden // heads, "head_dim")
+        matrices = 2 if config.get("model_type") in _PLAIN_MLP else 3
+        return cls(
+            layers=first(12, "num_hidden_layers", "n_layer", "n_layers"),
+            hidden=hidden,
+            mlp=matrices * first(4 * hidden, "intermediate_size", "n_inner", "hidden_dim"),
+            query_width=heads * width,
+            cache_width=first(heads, "num_key_value_heads") * width,
+            vocabulary=first(30_000, "vocab_size"),
+            is_tied=config.get("tie_word_embeddings", True),
+        )
+
+    @property
+    def body(self) -> int:
+        """The parameters that every token is multiplied by, the vocabulary's aside."""
+        return self.layers * self.hidden * (2 * self.query_width + 2 * self.cache_width + self.mlp)
+
+    @property
+    def embeddings(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def cache_elements_per_token(self) -> int:
+        return 2 * self.layers * self.cache_width
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model as a job uses it: a language model, or a backbone under a small head."""
+
+    size: ModelSize
+    has_logits: bool
+
+    @property
+    def multiplied(self) -> int:
+        return self.size.body + self.has_logits * self.size.embeddings
+
+    @property
+    def parameters(self) -> int:
+        return self.size.body + self.size.embeddings * (1 + (self.has_logits and not self.size.is_tied))
+
+
+@dataclass(frozen=True)
+class JobSizes:
+    actor: Network
+    critic: list[Network]
+    frozen: list[Network]
+
+    @classmethod
+    def of(cls, spec: JobSpec, configs: Mapping[str, Config]) -> Self:
+        """`configs` are by path."""
+
+        def networks(*models: Any, has_logits: bool = False) -> list[Network]:
+            return [Network(ModelSize.of(configs[model.path]), has_logits) for model in models if model]
+
+        (actor,) = networks(spec.models.actor, has_logits=True)
+        frozen = networks(spec.reference, has_logits=True) + networks(*spec.reward_models.values())
+        return cls(actor, networks(spec.critic), frozen)
+
+    @property
+    def trained(self) -> list[Network]:
+        return [self.actor, *self.critic]
+
+    @property
+    def scoring(self) -> list[Network]:
+        return [*self.frozen, *self.critic]

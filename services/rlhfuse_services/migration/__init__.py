@@ -1,0 +1,1 @@
+"""Unfinished samples and their KV caches, on their way from worker to worker."""

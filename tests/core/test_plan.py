@@ -1,0 +1,63 @@
+"""`rlhfuse plan` from a device's stated figures."""
+
+import json
+
+import pytest
+from ruamel.yaml import YAML
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rlhfuse.cli import main
+from rlhfuse.planning.sizes import ModelSize, Network
+from running import Job
+
+H200 = ["--device", "989", "141", "4800", "100"]
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA_8B |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": False, "model_type": "llama"}
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    job = Job(tmp_path / "job", str(tmp_path), sampling={"maxNewTokens": 2048}, training={"promptsPerStep": 32})
+
+    def run(*arguments):
+        return main(["plan", str(job.manifest), *arguments]), capsys.readouterr()
+
+    return run
+
+
+def test_sizes_are_those_of_transformers(family_path):
+    config = AutoConfig.from_pretrained(family_path)
+    matrices = [
+        tensor.numel()
+        for name, tensor in AutoModelForCausalLM.from_config(config).named_parameters()
+        if tensor.dim() == 2 and "wpe" not in name
+    ]
+    assert Network(ModelSize.of(json.loads(config.to_json_string())), has_logits=True).parameters == sum(matrices)
+
+
+def test_a_long_tail_is_gathered_and_fusion_is_quicker(plan):
+    status, printed = plan(*H200, "--workers=8")
+    fragment = YAML(typ="safe").load(printed.out)
+    assert (status, sum(role["replicas"] for role in fragment["workers"].values())) == (0, 8)
+    assert fragment["fusion"]["migration"]["ratio"] > 0
+    recommended, unfused = (float(line.split()[-3]) for line in printed.out.splitlines()[2:4])
+    # No step can be quicker than reading 15 GB of weights for each of 2,048 tokens.
+    assert 2048 * 15e9 / 4800e9 < recommended < unfused
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([*H200, "--set=training.optimizer=adamw"], "no layout fits: a worker has 141.0 GB, and needs 1"),
+        ([*H200, "--workers=0"], "--workers: should be from 1 to 1024"),
+        (["--device", "989", "nan", "3350", "0"], "--device: each figure should be a positive number"),
+        (["--median-tokens=5"], "--median-tokens"),
+        (["--from-run=absent"], "absent holds no step with a trace"),
+        ([*H200, "--set=training.promptsPerStep=100000"], "plan simulates 32,768 at most"),
+    ],
+)
+def test_refusals(plan, arguments, message):
+    status, printed = plan(*arguments)
+    assert status == 1
+    assert message in printed.err
