@@ -36,17 +36,18 @@ def job(actor: str, critic: str, limit: int, is_fused: bool) -> JobSpec:
 
 def main() -> None:
     began = time.perf_counter()
-    print("actor critic  limit  unfused, s  fused, s  ratio   gain  (simulated)")
+    print("actor critic  limit  unfused, s  fused, s  ratio   gain  at most  (simulated)")
     for actor, critic in PAIRS:
         for limit in LIMITS:
             unfused, fused = (job(actor, critic, limit, is_fused) for is_fused in (False, True))
             sizes, steps = JobSizes.of(fused, LLAMA), log_normal(fused, [PROMPT_TOKENS], median=limit / 4)
             free = WORKER.memory - sizes.actor.parameters * WORKER.element_bytes
             costs = Costs.estimated(sizes, WORKER, free * CACHE_SHARE_OF_FREE_MEMORY)
-            before = simulate(unfused, costs, steps, NEVER).scored_seconds
+            _, generated, before, *_ = simulate(unfused, costs, steps, NEVER)
             ratio, prediction = quickest_ratio(fused, costs, steps)
             after = prediction.scored_seconds
-            print(f"{actor:>5}{critic:>7}{limit:7}{before:12.2f}{after:10.2f}{ratio:7g}{before / after:6.2f}x")
+            gains = f"{before / after:6.2f}x{before / generated:8.2f}x"  # at most, scoring would take no time at all
+            print(f"{actor:>5}{critic:>7}{limit:7}{before:12.2f}{after:10.2f}{ratio:7g}{gains}")
     print(f"{time.perf_counter() - began:.1f} s for all")
 
 

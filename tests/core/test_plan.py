@@ -18,7 +18,7 @@ LLAMA_8B |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embedding
 @pytest.fixture
 def plan(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    job = Job(tmp_path / "job", str(tmp_path), sampling={"maxNewTokens": 2048}, training={"promptsPerStep": 32})
+    job = Job(tmp_path / "job", str(tmp_path), sampling={"maxNewTokens": 2048}, training={"promptsPerStep": 64})
 
     def run(*arguments):
         return main(["plan", str(job.manifest), *arguments]), capsys.readouterr()

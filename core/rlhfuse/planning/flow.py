@@ -75,8 +75,10 @@ class Flow:
         self._held[holder][group] -= 1
         if self._is_whole(group):
             self._let_go(holder, group)
-        for activity in self._scoring:
-            pool = self._waiting[activity]
+            if self._able[Activity.FUNCTIONS]:  # a function always sees a whole group
+                self._waiting[Activity.FUNCTIONS][group] = Part(group, self._prompts[group], lengths)
+        if self._able[Activity.SCORE]:
+            pool = self._waiting[Activity.SCORE]
             earlier = pool[group].lengths if group in pool else {}
             pool[group] = Part(group, self._prompts[group], {**earlier, member: length})
 
@@ -129,11 +131,11 @@ class Flow:
                     self._waiting[Activity.GRADIENT][part.group] = whole.only(members)
 
     def _function_calls(self) -> Iterator[Task]:
-        """These need no device, so a worker makes them while it decodes. A function always sees a whole group."""
+        """These need no device, so a worker makes them while it decodes."""
         pool, workers = self._waiting[Activity.FUNCTIONS], self._able[Activity.FUNCTIONS]
-        if len(self._calling) == len(workers):
+        if not pool or len(self._calling) == len(workers):
             return
-        ready = sorted(group for group in pool if self._is_whole(group))
+        ready = sorted(pool)
         count = math.ceil(len(ready) / len(workers))
         for worker in workers:
             if ready and worker not in self._calling:
@@ -148,9 +150,9 @@ class Flow:
 
     def _hand_out(self, activity: Activity, is_ready: Callable[[Part], bool], now: float) -> Iterator[Task]:
         pool, able, rate = self._waiting[activity], self._able[activity], self._costs.rates[activity]
-        free = (
-            [worker for worker in able if worker not in self._held and worker not in self._busy_until] if pool else []
-        )
+        if not pool:
+            return
+        free = [worker for worker in able if worker not in self._held and worker not in self._busy_until]
         ready = {group: part for group, part in pool.items() if is_ready(part)} if free else {}
         if not ready:
             return

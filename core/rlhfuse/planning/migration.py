@@ -10,6 +10,8 @@ from rlhfuse.planning.work import Activity, Part, Work, one_pass
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.workers import Mechanism
 
+_TOLERATED_SLOWDOWN = 0.5  # of a decode step; the longest sample pays it on every token
+
 
 class Move(NamedTuple):
     source: int
@@ -28,7 +30,7 @@ class Limits(NamedTuple):
     def of(cls, costs: Costs, longest_prompt: int, new_tokens: int, most_samples: int) -> "Limits":
         decode = costs.rates[Activity.DECODE]
         per_sample = decode.seconds(Work(0, 1, longest_prompt + new_tokens / 2))
-        saturating = max(1, min(most_samples, int(decode.per_call / per_sample)))
+        saturating = max(1, min(most_samples, int(_TOLERATED_SLOWDOWN * decode.per_call / per_sample)))
         return cls(saturating, costs.cache_tokens // (longest_prompt + new_tokens))
 
 

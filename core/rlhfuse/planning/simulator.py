@@ -21,6 +21,7 @@ from rlhfuse.spec.job import JobSpec
 
 class Prediction(NamedTuple):
     step_seconds: float
+    generated_seconds: float
     scored_seconds: float
     """Generation and scoring together."""
     idle_share: float
@@ -45,7 +46,7 @@ class _Step:
         self._engines = {worker: SimulatedEngine(costs, self._groups, slots) for worker in self._flow.placement}
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
-        self._now = self._scored_at = self._busy_seconds = 0.0
+        self._now = self._generated_at = self._scored_at = self._busy_seconds = 0.0
         self._migrated = 0
 
     def run(self) -> Prediction:
@@ -59,7 +60,8 @@ class _Step:
         self._sync()
         workers = len(plan_workers(self._spec.workers))
         busy = self._busy_seconds + sum(engine.busy_seconds for engine in self._engines.values())
-        return Prediction(self._now, self._scored_at, 1 - busy / (workers * self._now), self._migrated)
+        idle = max(0.0, 1 - busy / (workers * self._now))
+        return Prediction(self._now, self._generated_at, self._scored_at, idle, self._migrated)
 
     def _at(self, time: float, happen: Callable[[], None]) -> None:
         heapq.heappush(self._events, (max(time, self._now), next(self._order), happen))
@@ -81,6 +83,7 @@ class _Step:
             return
         for sample in self._engines[worker].finish():
             self._flow.finish(*sample)
+        self._generated_at = self._now
         self._await_finish(worker)
         for move in self._flow.due_moves(self._ratio):
             self._migrate(move)
