@@ -44,9 +44,7 @@ bench: .venv/.bench
 
 # make bench-fusion JOB=path/to/job.yaml [ARGS="--variants unfused fused --rounds 3"]
 bench-fusion: .venv/.dev
-	$(if $(JOB),$(BIN)/python benchmarks/fusion.py $(JOB) $(ARGS))
-	$(BIN)/python benchmarks/cache_transfer.py
-	$(BIN)/python benchmarks/paper_settings.py
+	$(BIN)/python benchmarks/fusion.py $(or $(JOB),benchmarks/heavy-tail/job.yaml) $(ARGS)
 
 bench-cluster: .venv/.dev
 	.ci/with-cluster $(BIN)/python benchmarks/on_kubernetes.py $(ARGS)

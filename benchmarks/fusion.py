@@ -30,6 +30,10 @@ VARIANTS = {
 HEADER = "variant        tokens  step, s  speed-up   idle  moved  early   GB | predicted, s  error   idle    GB"
 
 
+def run_command(manifest: Path, settings: list[str]) -> list[str]:
+    return ["-m", "rlhfuse", "run", str(manifest), *(f"--set={each}" for each in settings)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
@@ -47,11 +51,12 @@ def main() -> int:
     print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.keep or Path(scratch)
+        # Or the first variant alone would pay for cold files and memory.
+        measure(run_command(arguments.manifest, [*arguments.set, "training.steps=1"]), OMP_NUM_THREADS=threads)
         for number in range(arguments.rounds):
             for name, so_far in runs.items():
                 settings, folder = [*arguments.set, *VARIANTS[name]], root / f"{name}-{number}"
-                command = ["-m", "rlhfuse", "run", str(arguments.manifest), *(f"--set={each}" for each in settings)]
-                so_far.append(run := measure(command, folder, OMP_NUM_THREADS=threads))
+                so_far.append(run := measure(run_command(arguments.manifest, settings), folder, OMP_NUM_THREADS=threads))
                 for large in ("model", "checkpoints"):
                     shutil.rmtree(folder / large)
 
