@@ -56,7 +56,9 @@ def main() -> int:
         for number in range(arguments.rounds):
             for name, so_far in runs.items():
                 settings, folder = [*arguments.set, *VARIANTS[name]], root / f"{name}-{number}"
-                so_far.append(run := measure(run_command(arguments.manifest, settings), folder, OMP_NUM_THREADS=threads))
+                so_far.append(
+                    run := measure(run_command(arguments.manifest, settings), folder, OMP_NUM_THREADS=threads)
+                )
                 for large in ("model", "checkpoints"):
                     shutil.rmtree(folder / large)
 
