@@ -40,6 +40,9 @@ class Completion:
         return self.text if isinstance(self.prompt, str) else [{"role": "assistant", "content": self.text}]
 
 
+Batches = Sequence[Sequence[Completion]]
+
+
 class RewardFunction:
     def __init__(self, reward: PythonReward, field: str, columns: Collection[str]) -> None:
         self._name = f"{field}.function: {reward.default_name}"
@@ -58,12 +61,18 @@ class RewardFunction:
             sources = ", ".join(sorted(_GROUND_TRUTH_COLUMNS))
             print(f"{self._name} gets None as ground_truth: the data has none of {sources}", file=sys.stderr)
 
-    def __call__(self, batches: Sequence[Sequence[Completion]]) -> list[float | None]:
+    def __call__(self, batches: Batches) -> list[float | None]:
         """One call for each batch, or for each sample. An async function's calls run together."""
+        results = self._call_all(batches)
+        return self._rewards(self._loop.run(_gather(results)) if inspect.isawaitable(results[0]) else results, batches)
+
+    async def awaited(self, batches: Batches) -> list[float | None]:
+        return self._rewards(await _gather(self._call_all(batches)), batches)
+
+    def _rewards(self, results: Sequence[Any], batches: Batches) -> list[float | None]:
         if self.is_per_sample:
-            results = self._call_all([_verl_arguments(completion) for batch in batches for completion in batch])
             return [self._number(r["score"] if isinstance(r, dict) and "score" in r else r) for r in results]
-        answers = zip(self._call_all([_trl_arguments(batch, self._columns) for batch in batches]), batches, strict=True)
+        answers = zip(results, batches, strict=True)
         return [number for answer, batch in answers for number in self._numbers(answer, len(batch))]
 
     def _numbers(self, answer: Any, expected: int) -> list[float | None]:
@@ -86,14 +95,17 @@ class RewardFunction:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 raise UserError(f"{self._name} should take '{name}' by keyword")
 
-    def _call_all(self, calls: Sequence[dict[str, Any]]) -> list[Any]:
-        results = [
+    def _call_all(self, batches: Batches) -> list[Any]:
+        if self.is_per_sample:
+            calls = [_verl_arguments(completion) for batch in batches for completion in batch]
+        else:
+            calls = [_trl_arguments(batch, self._columns) for batch in batches]
+        return [
             self._function(
                 **{name: value for name, value in call.items() if self._takes_any or name in self._parameters}
             )
             for call in calls
         ]
-        return self._loop.run(_gather(results)) if inspect.isawaitable(results[0]) else results
 
     def _number(self, value: Any) -> float | None:
         if value is not None and not hasattr(value, "__float__"):
@@ -109,7 +121,19 @@ def describe_failure(error: BaseException, source: str) -> str:
 
 
 async def _gather(awaitables: Sequence[Any]) -> list[Any]:
-    return await asyncio.gather(*awaitables)
+    """A failure is raised once all have ended. In a task of its own, sys.exit() would end the loop."""
+    failures: list[BaseException] = []
+
+    async def contained(awaitable: Any) -> Any:
+        try:
+            return await awaitable
+        except BaseException as error:
+            failures.append(error)
+
+    results = await asyncio.gather(*map(contained, awaitables))
+    if failures:
+        raise failures[0]
+    return results
 
 
 def _trl_arguments(batch: Sequence[Completion], columns: Collection[str]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rlhfuse.planning.work import Activity, Span, Work
@@ -11,7 +11,8 @@ _MOST_DECODE_STEPS = 64
 
 
 class Timeline:
-    def __init__(self) -> None:
+    def __init__(self, wait_for_device: Callable[[], None]) -> None:
+        self._wait_for_device = wait_for_device
         self._spans: list[Span] = []
         self._lock = threading.Lock()
 
@@ -22,7 +23,9 @@ class Timeline:
         self.add(activity, began, work)
 
     def add(self, activity: Activity, began: float, work: Work) -> None:
-        """It ends now."""
+        """It ends now, or when a GPU has run what it was given."""
+        if activity.uses_device:
+            self._wait_for_device()
         with self._lock:
             if activity is Activity.DECODE and self._spans and _continues(last := self._spans[-1], began, work):
                 began, work = last.start, Work.total([self._spans.pop().work, work])

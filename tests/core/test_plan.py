@@ -46,6 +46,19 @@ def test_a_long_tail_is_gathered_and_fusion_is_quicker(plan):
     assert 2048 * 15e9 / 4800e9 < recommended < unfused
 
 
+def test_the_fragment_keeps_the_manifests_settings_and_is_no_slower(plan):
+    gpu = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+    workers = {"trainer": {"replicas": 2} | gpu, "generation": {"replicas": 1, "maxBatchSize": 8} | gpu}
+    settings = [f"workers={json.dumps(workers)}", "fusion={sharedScoring: false, migration: {mechanism: tokens}}"]
+    status, printed = plan(*H200, "--set", *settings)
+    fragment = YAML(typ="safe").load(printed.out)
+    assert (status, fragment["workers"]["generation"]["maxBatchSize"]) == (0, 8)
+    assert all(("resources" in role) == bool(role["replicas"]) for role in fragment["workers"].values())
+    assert (fragment["fusion"]["sharedScoring"], fragment["fusion"]["migration"]["mechanism"]) == (False, "tokens")
+    recommended, _, as_written = (float(line.split()[-3]) for line in printed.out.splitlines()[2:5])
+    assert recommended <= as_written
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

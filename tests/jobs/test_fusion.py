@@ -133,9 +133,14 @@ def test_a_failed_transfer_or_the_death_of_either_side_loses_nothing(in_workers,
     assert last["migrated_samples"] > 0
 
 
-def test_reward_functions_run_while_their_worker_decodes(tmp_path, actor_path):
-    job = Job(tmp_path / "job", actor_path, **LONG).run()
-    assert spans_of(job, 1, "reward functions")[0]["ts"] < spans_of(job, 1, "decode")[-1]["ts"]
+def test_async_rewards_overlap_each_other_and_decoding(tmp_path, actor_path):
+    # No call returns until all six groups' calls have begun.
+    code = "import asyncio\nall_groups = asyncio.Barrier(6)\n"
+    code += "async def vowels(completions):\n    await all_groups.wait()\n    return list(map(len, completions))"
+    job = Job(tmp_path / "job", actor_path, **LONG, code=code).run("rewards.0.timeoutSeconds=20")
+    calls = spans_of(job, 1, "reward functions")
+    assert calls[0]["ts"] < spans_of(job, 1, "decode")[-1]["ts"]
+    assert (len(calls) > 1, total(job, "failed_rewards")) == (True, 0)
 
 
 def test_a_trace_accounts_for_a_step_and_plan_reads_it(tmp_path, actor_path):
@@ -157,5 +162,6 @@ def test_a_trace_accounts_for_a_step_and_plan_reads_it(tmp_path, actor_path):
         assert sum(role["replicas"] for role in fragment["workers"].values()) == workers
         assert Job(tmp_path / "advised", actor_path, **fragment).spec.fusion.migration.ratio is not None
     assert "its timings are of the actor" in plan("--from-run", job.output, "--set=algorithm.klCoefficient=0").stderr
+    assert "were cut at 60 tokens" in plan("--from-run", job.output, "--set=sampling.maxNewTokens=70").stderr
     (job.output / "traces" / "000002.json").write_text(json.dumps({"traceEvents": 3}))
     assert "error: --from-run: cannot read the run" in plan("--from-run", job.output).stderr

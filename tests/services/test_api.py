@@ -33,7 +33,7 @@ def test_it_serves_finished_steps_of_this_run_only(client, progress):
     assert [client.get(path, headers=TOKEN).json() for path in ("/v1/metrics", "/v1/samples")] == [[], []]
 
     progress.begin({"step": 2, "reward_mean": 0.5, "kl": float("inf")})
-    assert client.get("/v1/status").json() == {"step": 2, "reward": 0.5, "kl": None, "has_begun": True}
+    assert client.get("/v1/status").json() == waiting | {"step": 2, "reward": 0.5, "has_begun": True}
     assert client.get("/v1/metrics", headers=TOKEN).json() == [{"step": 1}, {"step": 2}]
     assert client.get("/v1/metrics?offset=1", headers=TOKEN).json() == [{"step": 2}]
     assert client.get("/v1/samples?offset=1&limit=1", headers=TOKEN).json() == [{"of": 2, "member": 1}]

@@ -53,7 +53,7 @@ def test_a_prompt_is_computed_once_however_its_group_is_cut(actor_path, device, 
     layer.register_full_backward_hook(lambda _, __, out: rows.update(backward=rows["backward"] + out[0].shape[1]))
     for pack in forward_packs(policy, groups := uneven_groups(), budget):
         pack.hidden.sum().backward()
-    needed = sum(group.part.work.units - 1 for group in groups)
+    needed = sum(len(group.prompt_ids) - 1 + sum(sample.length for sample in group.samples) for group in groups)
     assert rows == {"forward": needed, "backward": needed}
 
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import psutil
 import pytest
 import torch
@@ -117,6 +119,31 @@ def test_a_list_of_the_wrong_length_is_an_error(python_scores):
 def test_a_batch_is_one_group_whatever_else_is_scored(python_scores, keyword):
     code = f"{keyword} score(completions):\n    return [len(completions)] * len(completions)"
     assert [score.value for score in python_scores(code, "ab", "cde")] == [2, 2, 3, 3, 3]
+
+
+@pytest.mark.parametrize("mishap", ["os._exit(3)", "time.sleep(600)", "raise ValueError", "raise SystemExit"])
+def test_async_calls_overlap_and_a_bad_sample_fails_alone(tmp_path, mishap):
+    (tmp_path / "judge.py").write_text(f"""
+import asyncio, os, time
+pair = asyncio.Barrier(2)
+async def score(solution_str):
+    if solution_str == "bad":
+        {mishap}
+    await (pair.wait() if solution_str == "pair" else asyncio.sleep(0.2))
+    return len(solution_str)
+""")
+    reward = PythonReward(type="python", function=f"{tmp_path}/judge.py:score", timeoutSeconds=2)
+    source = PythonRewardSource(reward, "field", [])
+
+    def values(*texts):
+        with ThreadPoolExecutor(len(texts)) as threads:
+            return [score.value for (score,) in threads.map(lambda text: source.score([[completion(text)]]), texts)]
+
+    try:
+        assert values("a", "bad", "abcde") == [1, None, 5]
+        assert values("pair", "pair") == [4, 4]  # each waits for the other
+    finally:
+        source.close()
 
 
 def test_a_time_out_ends_what_the_function_started(python_scores, tmp_path):

@@ -1,9 +1,12 @@
 """Gathers what is known of a job's costs and lengths, and prints the forecasts as comments over a manifest fragment."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from ruamel.yaml import YAML
 
 from rlhfuse.data.rows import read_rows
 from rlhfuse.errors import UserError
@@ -15,7 +18,7 @@ from rlhfuse.planning.tuning import FIRST_RATIO
 from rlhfuse.preflight import check_models
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.loading import load_job
-from rlhfuse.spec.workers import MAX_REPLICAS, Fusion
+from rlhfuse.spec.workers import MAX_REPLICAS
 
 MAX_PLANNED_SAMPLES = 1 << 15
 _HEADER = "trainer generation reward  ratio  step, s   idle  GB a worker"
@@ -45,21 +48,29 @@ def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> No
         raise UserError(f"the job has {samples:,} samples a step, and plan simulates {MAX_PLANNED_SAMPLES:,} at most")
     forecaster, basis = _forecaster(manifest, overrides, spec, options)
     memory = forecaster.hardware.memory
-    fused = spec.model_copy(update={"fusion": spec.fusion.model_copy(update={"inter_stage": True})})
-    layouts = layouts_of(options.workers or sum(Layout.of(spec)))
-    # Layouts are ranked at one ratio, and only the best is tuned.
-    ranked = sorted(
-        (forecaster.forecast(layout.applied_to(fused), FIRST_RATIO) for layout in layouts),
-        key=lambda forecast: (forecast.memory > memory, forecast.prediction.step_seconds),
-    )
-    best = forecaster.forecast(ranked[0].layout.applied_to(fused), None)
-    unfused = best.layout.applied_to(spec).model_copy(update={"fusion": Fusion.model_validate({"interStage": False})})
-    is_best = (Layout.of(spec), spec.fusion) == (best.layout, Fusion())
+    fused, unfused = (_with_fusion(spec, inter_stage=is_on) for is_on in (True, False))
+    workers = options.workers or sum(Layout.of(spec))
+    layouts = dict.fromkeys(layout for layout in [*layouts_of(workers), Layout.of(spec)] if sum(layout) == workers)
+
+    def rank(forecast: Forecast) -> tuple[bool, float]:
+        return forecast.memory > memory, forecast.prediction.step_seconds
+
+    # Layouts are ranked at one ratio, and only the best and the manifest's are tuned.
+    ranked = sorted((forecaster.forecast(layout.applied_to(fused), FIRST_RATIO) for layout in layouts), key=rank)
+    tuned = [
+        forecaster.forecast(layout.applied_to(fused), None)
+        for layout in dict.fromkeys([ranked[0].layout, Layout.of(spec)])
+        if layout in layouts
+    ]
+    best = min(tuned, key=rank)
+    as_written = next((each for each in tuned if each.layout == Layout.of(spec)), None)
+    if not as_written or not spec.fusion.inter_stage or spec.fusion.migration.ratio is not None:
+        as_written = forecaster.forecast(spec, spec.fusion.migration.ratio)
     rows = [
         ("recommended", best),
-        ("without fusion", forecaster.forecast(unfused, None)),
-        ("as written", best if is_best else forecaster.forecast(spec, spec.fusion.migration.ratio)),
-        *(("", forecast) for forecast in ranked[1:]),
+        ("without fusion", forecaster.forecast(best.layout.applied_to(unfused), None)),
+        ("as written", as_written),
+        *(("", forecast) for forecast in ranked if forecast.layout not in (best.layout, as_written.layout)),
     ]
     print(f"# Simulated, from {basis}.\n#{'':16}{_HEADER}")
     for name, forecast in rows:
@@ -67,11 +78,16 @@ def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> No
     if best.memory > memory:
         least = min(forecast.memory for forecast in ranked)
         raise UserError(f"no layout fits: a worker has {memory / 1e9:.1f} GB, and needs {least / 1e9:.1f} GB or more")
-    print("workers:")
-    for role, replicas in best.layout._asdict().items():
-        print(f"  {role}: {{replicas: {replicas}}}")
-    print("fusion:\n  interStage: true")
-    print(f"  migration: {{ratio: {best.ratio:g}}}  # leave it out, and the run retunes it as lengths drift")
+    print("# Leave the ratio out, and the run retunes it as lengths drift.")
+    migration = spec.fusion.migration.model_copy(update={"ratio": best.ratio})
+    advised = _with_fusion(best.layout.applied_to(fused), migration=migration)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.dump(advised.model_dump(mode="json", include={"workers", "fusion"}, exclude_unset=True), sys.stdout)
+
+
+def _with_fusion(spec: JobSpec, **changes: object) -> JobSpec:
+    return spec.model_copy(update={"fusion": spec.fusion.model_copy(update=changes)})
 
 
 def _forecaster(manifest: Path, overrides: Sequence[str], spec: JobSpec, options: Options) -> tuple[Forecaster, str]:
@@ -79,6 +95,7 @@ def _forecaster(manifest: Path, overrides: Sequence[str], spec: JobSpec, options
     sizes = check_models(spec, rows)
     if not options.device:
         run = read_run(options.from_run, spec) if options.from_run else profile(manifest, overrides, spec)
+        run.check_models(spec)
         basis = f"the timings and lengths of {len(run.steps)} step(s)"
         return Forecaster(sizes, run.hardware, run.spans, reshaped(run.steps, spec)), basis
     tflops, memory, memory_rate, link_rate = options.device

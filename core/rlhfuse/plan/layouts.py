@@ -15,6 +15,8 @@ from rlhfuse.planning.work import Part, Span
 from rlhfuse.spec.job import JobSpec
 from rlhfuse.spec.workers import Workers
 
+_POD_FIELDS = ("resources", "podTemplate")
+
 
 class Layout(NamedTuple):
     trainer: int
@@ -26,9 +28,14 @@ class Layout(NamedTuple):
         return cls(*(getattr(spec.workers, role).replicas for role in cls._fields))
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
-        roles = {role: {"replicas": count} for role, count in self._asdict().items()}
-        roles["generation"]["maxBatchSize"] = spec.workers.generation.max_batch_size
-        return spec.model_copy(update={"workers": Workers.model_validate(roles)})
+        """Other settings stay. A role that gets its first workers has the pods of the trainers that it ran in."""
+        written = spec.workers.model_dump(exclude_unset=True)
+        pods = {name: value for name, value in written.get("trainer", {}).items() if name in _POD_FIELDS}
+        for role, count in self._asdict().items():
+            settings = ({} if getattr(spec.workers, role).replicas else pods) | written.get(role, {})
+            kept = {name: value for name, value in settings.items() if count or name not in _POD_FIELDS}
+            written[role] = kept | {"replicas": count}
+        return spec.model_copy(update={"workers": Workers.model_validate(written)})
 
 
 def layouts_of(workers: int) -> list[Layout]:

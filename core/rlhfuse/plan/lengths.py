@@ -1,6 +1,7 @@
 """Steps to simulate, in the shape that a manifest asks for."""
 
 import json
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,7 +33,7 @@ def log_normal(spec: JobSpec, prompts: Sequence[int], median: float, sigma: floa
     random, size = np.random.default_rng(0), spec.algorithm.group_size
 
     def group(index: int) -> Part:
-        lengths = random.lognormal(np.log(median), sigma, size).clip(1, spec.sampling.max_new_tokens)
+        lengths = random.lognormal(math.log(median), sigma, size).clip(1, spec.sampling.max_new_tokens)
         return Part(index, int(random.choice(prompts)), dict(enumerate(lengths.astype(int).tolist())))
 
     return [list(map(group, range(spec.training.prompts_per_step))) for _ in range(steps_to_simulate(spec))]

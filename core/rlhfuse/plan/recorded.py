@@ -23,6 +23,11 @@ class Recorded(NamedTuple):
     steps: list[list[Part]]
     hardware: Hardware
     spans: list[Span]
+    spec: JobSpec
+
+    def check_models(self, spec: JobSpec) -> None:
+        if (theirs := _models(self.spec)) != (ours := _models(spec)):
+            raise UserError(f"--from-run: its timings are of {theirs}; this job runs {ours}")
 
 
 def profile(manifest: Path, overrides: Sequence[str], spec: JobSpec) -> Recorded:
@@ -50,23 +55,24 @@ def read_run(folder: Path, spec: JobSpec) -> Recorded:
     if not numbers:
         raise UserError(f"--from-run: {folder} holds no step with a trace")
     try:
-        theirs = _models(JobSpec.model_validate(json.loads(run.record.read_bytes())["job"]["spec"]))
+        theirs = JobSpec.model_validate(json.loads(run.record.read_bytes())["job"]["spec"])
         traces = [Trace.from_json(run.trace_of(step).read_bytes()) for step in numbers]
         steps = [_lengths(run.samples_of(step)) for step in numbers]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"--from-run: cannot read the run in {folder}: {error!s:.300}") from None
-    if theirs != _models(spec):
-        raise UserError(f"--from-run: its timings are of {', '.join(theirs)}; this job runs {', '.join(_models(spec))}")
+    limit = theirs.sampling.max_new_tokens
+    if limit < spec.sampling.max_new_tokens and any(limit in part.lengths.values() for step in steps for part in step):
+        raise UserError(f"--from-run: its samples were cut at {limit} tokens, so it cannot tell this job's tail")
     warm = traces[1:] or traces  # a first step also pays for fresh memory
-    return Recorded(steps, traces[-1].hardware, [span for trace in warm for span in trace.spans])
+    return Recorded(steps, traces[-1].hardware, [span for trace in warm for span in trace.spans], theirs)
 
 
-def _models(spec: JobSpec) -> list[str]:
+def _models(spec: JobSpec) -> str:
     """By the last part of their paths, as a run may have been made in pods."""
     models = {"actor": spec.models.actor, "reference": spec.reference, "critic": spec.critic}
     paths = [(role, model.path) for role, model in models.items() if model]
     paths += [("reward model", reward.path) for reward in spec.reward_models.values()]
-    return [f"the {role} {PurePath(path).name}" for role, path in paths]
+    return ", ".join(f"the {role} {PurePath(path).name}" for role, path in paths)
 
 
 def _lengths(samples: Path) -> list[Part]:

@@ -12,6 +12,7 @@ from rlhfuse.planning.work import Activity, Span, Work
 MASTER_WEIGHT_BYTES = 4
 _SHARE_OF_PEAK_ARITHMETIC, _SHARE_OF_PEAK_BANDWIDTH = 0.5, 0.7
 _CALL_SECONDS = 1e-3
+_GRPC_BYTES_PER_SECOND = 2e9  # one stream is bound by a core, however quick the link
 _ADAM_PASSES = 10  # over arrays of the weights' size: reading and writing weights, gradients and two moments
 _PULL_TOWARD_ESTIMATE = 0.01
 
@@ -25,11 +26,14 @@ class Hardware(NamedTuple):
     memory: float
     element_bytes: int = 2
     is_gpu: bool = True
+    overlaps_functions: bool = False
+    """A reward function is async, so a call need not wait for the one before it."""
 
     @classmethod
-    def typical(cls, memory: float, element_bytes: int, is_gpu: bool) -> "Hardware":
+    def typical(cls, memory: float, element_bytes: int, is_gpu: bool, overlaps_functions: bool) -> "Hardware":
         """Until the rates are measured. They are high, so that no task is expected to take longer than it does."""
-        return cls(*((1e15, 3e12) if is_gpu else (1e12, 1e11)), 2e9, memory, element_bytes, is_gpu)
+        rates = (1e15, 3e12) if is_gpu else (1e12, 1e11)
+        return cls(*rates, _GRPC_BYTES_PER_SECOND, memory, element_bytes, is_gpu, overlaps_functions)
 
 
 class Rate(NamedTuple):
@@ -57,6 +61,7 @@ class Costs:
     cache_tokens: int
     """How many a generation worker has room for."""
     weight_bytes: int
+    overlaps_functions: bool = False
 
     @classmethod
     def estimated(cls, sizes: JobSizes, hardware: Hardware, cache_bytes: float) -> Self:
@@ -70,30 +75,30 @@ class Costs:
             return Rate(_CALL_SECONDS + reading_weights, 2 * multiplied / arithmetic, 4 * widths / arithmetic)
 
         token_bytes = sizes.actor.size.cache_elements_per_token * hardware.element_bytes
-        link = Rate(_CALL_SECONDS, 1 / hardware.link_rate)
+        stream = Rate(_CALL_SECONDS, 1 / min(hardware.link_rate, _GRPC_BYTES_PER_SECOND))
         rates = {
             Activity.PREFILL: passes(1, replace(sizes.actor, has_logits=False)),
             Activity.DECODE: passes(1, sizes.actor)._replace(per_attended=token_bytes / bandwidth),
             Activity.SCORE: passes(1, *sizes.scoring),
             Activity.GRADIENT: passes(3, *sizes.trained),
-            Activity.REDUCE: link._replace(per_unit=2 * link.per_unit),
+            Activity.REDUCE: Rate(_CALL_SECONDS, 2 / hardware.link_rate),
             Activity.OPTIMIZE: Rate(_CALL_SECONDS, _ADAM_PASSES / bandwidth),
-            Activity.WEIGHTS: link,
-            Activity.CACHE: link,
+            Activity.WEIGHTS: stream,
+            Activity.CACHE: stream,
             Activity.FUNCTIONS: Rate(_CALL_SECONDS, _CALL_SECONDS / 10),
         }
         weight_bytes = MASTER_WEIGHT_BYTES * sum(network.parameters for network in sizes.trained)
-        return cls(rates, token_bytes, int(cache_bytes // token_bytes), weight_bytes)
+        return cls(rates, token_bytes, int(cache_bytes // token_bytes), weight_bytes, hardware.overlaps_functions)
 
     def fitted(self, spans: Iterable[Span], otherwise: "Costs | None" = None) -> Self:
-        """An activity with no spans keeps its rate, but what one kind of transfer says of the link holds for all."""
+        """An activity with no spans keeps its rate, but a link that is slow for one kind of transfer is for all."""
         by_activity: dict[Activity, list[Span]] = {}
         for span in spans:
             by_activity.setdefault(span.activity, []).append(span)
         rates = {activity: self.rates[activity].fitted(measured) for activity, measured in by_activity.items()}
         transfers = (Activity.WEIGHTS, Activity.CACHE, Activity.REDUCE)
         if known := next((activity for activity in transfers if activity in rates), None):
-            slowdown = rates[known].per_unit / self.rates[known].per_unit
+            slowdown = max(1, rates[known].per_unit / self.rates[known].per_unit)
             rates = {a: self.rates[a]._replace(per_unit=self.rates[a].per_unit * slowdown) for a in transfers} | rates
         return replace(self, rates={**(otherwise or self).rates, **rates})
 

@@ -4,6 +4,7 @@ It reads no clock and calls no worker: the coordinator and the simulator both te
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from rlhfuse.planning.shares import level, share_out, take
 from rlhfuse.planning.topology import Role, plan_workers, runs_scoring_models
 from rlhfuse.planning.work import Activity, Part, Work, one_pass
 from rlhfuse.spec.job import JobSpec
+
+_MOST_OVERLAPPING_CALLS = 1024  # each holds threads of its worker
 
 
 class Task(NamedTuple):
@@ -60,7 +63,7 @@ class Flow:
         self._longest_so_far = self._unscored_tokens = 0
         self._has_gathered = False
         self._busy_until: dict[int, float] = {}
-        self._calling: set[int] = set()
+        self._calls = Counter[int]()
 
     @property
     def is_done(self) -> bool:
@@ -118,7 +121,7 @@ class Flow:
 
     def complete(self, task: Task) -> None:
         if task.activity is Activity.FUNCTIONS:
-            self._calling.remove(task.worker)
+            self._calls[task.worker] -= 1
         else:
             self.release(task.worker)
         for part in task.parts if task.activity is not Activity.GRADIENT else ():
@@ -133,12 +136,13 @@ class Flow:
     def _function_calls(self) -> Iterator[Task]:
         """These need no device, so a worker makes them while it decodes."""
         pool, workers = self._waiting[Activity.FUNCTIONS], self._able[Activity.FUNCTIONS]
-        if not pool or len(self._calling) == len(workers):
+        most = _MOST_OVERLAPPING_CALLS if self._costs.overlaps_functions else 1
+        if not pool or self._calls.total() == most * len(workers):
             return
         ready = sorted(pool)
         count = math.ceil(len(ready) / len(workers))
-        for worker in workers:
-            if ready and worker not in self._calling:
+        for worker in sorted(workers, key=self._calls.__getitem__):
+            if ready and self._calls[worker] < most:
                 yield self._start(Task(worker, Activity.FUNCTIONS, [pool.pop(group) for group in ready[:count]]), 0)
                 del ready[:count]
 
@@ -173,7 +177,7 @@ class Flow:
 
     def _start(self, task: Task, now: float) -> Task:
         if task.activity is Activity.FUNCTIONS:
-            self._calling.add(task.worker)
+            self._calls[task.worker] += 1
         else:
             self._busy_until[task.worker] = now + self._costs.seconds(task.activity, task.work)
         return task

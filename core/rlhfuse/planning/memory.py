@@ -27,7 +27,9 @@ def footprint(spec: JobSpec, sizes: JobSizes, hardware: Hardware, roles: Collect
     trains, generates, scores = Role.TRAINER in roles, Role.GENERATION in roles, runs_scoring_models(roles, spec)
     held = [sizes.actor] * (trains or generates) + sizes.critic * (trains or scores)
     weights = MASTER_WEIGHT_BYTES * sum(network.parameters for network in held)
-    frozen = scores * MASTER_WEIGHT_BYTES * sum(network.parameters for network in sizes.frozen)
+    narrowed = sum(n.parameters - n.size.embeddings for n in sizes.frozen if n.has_logits)  # the reference's matrices
+    frozen = MASTER_WEIGHT_BYTES * sum(network.parameters for network in sizes.frozen)
+    frozen = scores * (frozen - narrowed * (MASTER_WEIGHT_BYTES - hardware.element_bytes))
     moments = 2 * weights * (trains and spec.training.optimizer == "adamw")
     resident = _RUNTIME_BYTES + weights + moments + (0 if hardware.is_gpu else frozen)
 

@@ -24,7 +24,8 @@ class Trace:
         return max(0.0, 1 - busy / (len(self.workers) * seconds))
 
     def to_json(self) -> str:
-        device = {name: getattr(self.hardware, name) for name in ("memory", "element_bytes", "is_gpu")}
+        known = ("memory", "element_bytes", "is_gpu", "overlaps_functions")
+        device = {name: getattr(self.hardware, name) for name in known}
         return json.dumps({"traceEvents": list(self._events()), "otherData": device}, separators=(",", ":"))
 
     @classmethod

@@ -61,6 +61,7 @@ class StartResponse(google.protobuf.message.Message):
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     FREE_BYTES_FIELD_NUMBER: builtins.int
     ELEMENT_BYTES_FIELD_NUMBER: builtins.int
+    HAS_ASYNC_FUNCTION_FIELD_NUMBER: builtins.int
     context_window: builtins.int
     """the smallest among this worker's language models; 0 if it has none"""
     device: builtins.str
@@ -69,6 +70,7 @@ class StartResponse(google.protobuf.message.Message):
     free_bytes: builtins.int
     element_bytes: builtins.int
     """of the type that it computes in"""
+    has_async_function: builtins.bool
     @property
     def model_fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """by the model's place in the spec"""
@@ -82,8 +84,9 @@ class StartResponse(google.protobuf.message.Message):
         memory_bytes: builtins.int = ...,
         free_bytes: builtins.int = ...,
         element_bytes: builtins.int = ...,
+        has_async_function: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "device", b"device", "element_bytes", b"element_bytes", "free_bytes", b"free_bytes", "memory_bytes", b"memory_bytes", "model_fingerprints", b"model_fingerprints"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "device", b"device", "element_bytes", b"element_bytes", "free_bytes", b"free_bytes", "has_async_function", b"has_async_function", "memory_bytes", b"memory_bytes", "model_fingerprints", b"model_fingerprints"]) -> None: ...
 
 global___StartResponse = StartResponse
 

@@ -69,7 +69,8 @@ class Fleet:
             await self._join_trainers()
         generators = (answer for answer, w in zip(answers, self.workers, strict=True) if Role.GENERATION in w.roles)
         least = min(generators, key=lambda answer: answer.free_bytes)
-        self.hardware = Hardware.typical(least.memory_bytes, least.element_bytes, is_gpu=least.device != "cpu")
+        overlaps = any(answer.has_async_function for answer in answers)
+        self.hardware = Hardware.typical(least.memory_bytes, least.element_bytes, least.device != "cpu", overlaps)
         return Started(
             window=min(answer.context_window for answer in answers if answer.context_window),
             devices=sorted({answer.device for answer in answers}),

@@ -23,7 +23,7 @@ class Device:
         self.place = place
         self.dtype = dtype
         """What matrix products run in. Trained weights are float32 whatever this is."""
-        self.timeline = Timeline()
+        self.timeline = Timeline(self._synchronize)
         self.frozen = FrozenModels(place)
         self._sharers = sharers
         # One thread, because each thread that calls torch gets its own OpenMP team, and teams fight for the cores.
@@ -73,6 +73,10 @@ class Device:
                 f"out of memory on {self.place}; lower spec.training.microBatchTokens or "
                 f"spec.workers.generation.maxBatchSize ({error!s:.200})"
             ) from None
+
+    def _synchronize(self) -> None:
+        if self.is_gpu:
+            torch.cuda.synchronize(self.place)
 
     def _claim(self) -> None:
         if self.is_gpu:

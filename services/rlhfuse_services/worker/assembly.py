@@ -49,6 +49,7 @@ class Assembly:
         self._trained: list[Versioned[TokenModel]] = []
         self._windows: list[int] = []
         self.fingerprints: dict[str, str] = {}
+        self.has_async_function = False
 
     @property
     def context_window(self) -> int:
@@ -132,6 +133,7 @@ class Assembly:
         budget = device.token_budget(spec.training.micro_batch_tokens)
         wanted = spec.reward_functions if Role.REWARD in roles else {}
         functions = [PythonRewardSource(reward, f"spec.rewards[{index}]", columns) for index, reward in wanted.items()]
+        self.has_async_function = any(function.is_async for function in functions)
         if not runs_scoring_models(roles, spec):
             return RewardService(functions, [], None, None, self._tokenizer, device, budget)
         models = []

@@ -51,6 +51,7 @@ class Host(WorkerServicer):
             memory_bytes=memory,
             free_bytes=assembly.device.free_bytes(),
             element_bytes=assembly.device.dtype.itemsize,
+            has_async_function=assembly.has_async_function,
         )
 
     def Encode(self, request: messages.EncodeRequest, context: grpc.ServicerContext) -> messages.EncodeResponse:
