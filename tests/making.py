@@ -1,9 +1,13 @@
 """Specs and samples for tests that call the product's parts directly."""
 
+from pathlib import Path
+
 import numpy as np
 
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_services.samples import Group, Sample
+
+EXAMPLES = sorted(path for path in Path(__file__).parents[1].glob("examples/*/*.yaml") if "RLHFJob" in path.read_text())
 
 
 def merged(base, changes):

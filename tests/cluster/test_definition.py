@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 import kube
 from kube import Refused, get, kubectl, main_container
-from making import merged
+from making import EXAMPLES, merged
 from rlhfuse.spec.job import RLHFJob
 from rlhfuse.spec.loading import read_job
 from rlhfuse_operator.status import Condition, Failure, JobStatus, Output
@@ -82,7 +82,7 @@ def test_the_api_server_and_pydantic_agree(installed):
     assert verdicts == {True, False}
 
 
-@pytest.mark.parametrize("example", sorted((kube.ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_kubectl_reads_an_example_as_rlhfuse_does(installed, example):
     stored = json.loads(kubectl("apply", "--dry-run=server", "-f", example, "-ojson"))
     assert RLHFJob.model_validate(manifest({}) | {"spec": stored["spec"]}).spec == read_job(example).spec
@@ -117,7 +117,7 @@ def test_every_status_field_reads_back(new_job):
     job, now = new_job(suspend=True).submit(), datetime(2027, 1, 2, tzinfo=UTC)
     job.reaches("Suspended")
     words = {"reason": "Why", "message": "text"}
-    times = dict.fromkeys(("attempt_start_time", "retry_time", "start_time", "completion_time"), now)
+    times = dict.fromkeys(("attempt_start_time", "retry_time", "queued_time", "start_time", "completion_time"), now)
     numbers = {"observed_generation": 1, "step": 2, "reward": -0.5, "kl": 1e-9, "restarts": 3, "attempt": 4}
     status = JobStatus(
         phase="Failed",

@@ -3,17 +3,15 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from making import EXAMPLES
 from rlhfuse.cli import main
 from rlhfuse.data.rows import MAX_ROW_CHARACTERS, read_rows
 from rlhfuse.spec.job import Data
 from rlhfuse.spec.loading import load_job
 from running import Job
-
-EXAMPLES = sorted(path for path in Path(__file__).parents[2].glob("examples/*/*.yaml") if "RLHFJob" in path.read_text())
 
 
 @pytest.fixture
