@@ -21,7 +21,7 @@ def call(client, token):
     tls = client and grpc.ssl_channel_credentials(ours["tls.crt"], client.get("tls.key"), client.get("tls.crt"))
     channel = grpc.secure_channel(given["address"], tls, options) if tls else grpc.insecure_channel(given["address"])
     try:
-        channel.unary_unary("/rlhfuse.v1.Worker/Status")(b"", timeout=20, metadata=[("rlhfuse-token", token)])
+        channel.unary_unary("/rlhfuse.v1.Worker/Encode")(b"", timeout=20, metadata=[("rlhfuse-token", token)])
     except grpc.RpcError as error:
         return error.code().name
     return "OK"
