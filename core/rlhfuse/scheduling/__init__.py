@@ -1,0 +1,1 @@
+"""Orders the tasks of pipelines that share devices."""
