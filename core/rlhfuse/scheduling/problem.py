@@ -60,3 +60,11 @@ class Schedule:
     @property
     def makespan(self) -> float:
         return max(self.ends, default=0.0)
+
+
+TOLERANCE = 1e-9
+"""Relative. Sums of floats, such as eight times 1.95, miss their exact value by far less."""
+
+
+def is_within(value: float, limit: float) -> bool:
+    return value <= limit * (1 + TOLERANCE)

@@ -1,0 +1,1 @@
+"""The `rlhfuse schedule` command."""
