@@ -1,5 +1,6 @@
 """A problem's tasks by number, in the flat lists that the searches work on."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,6 +43,10 @@ class Graph:
         lane_at = {edge: lane for lane, edge in enumerate(edges)}
         lanes = {devices: range(lane_at[devices.start], lane_at[devices.stop]) for devices in stages}
         demands, needs = [demands_of(problem, task) for task in tasks], [need_of(problem, task) for task in tasks]
+        if not all(
+            0 <= cost < math.inf and 0 <= delay < math.inf for (cost, _), (_, delay) in zip(demands, needs, strict=True)
+        ):
+            raise ValueError("costs and delays must be finite, and not negative")  # compiled code relies on it
         per_microbatch = [len(pipeline.devices) * (2 + problem.splits_backward) for pipeline in problem.pipelines]
         return cls(
             problem,

@@ -1,0 +1,121 @@
+"""Simulated annealing: for latency, and then for peak memory with latency held.
+
+Temperatures follow the count of sweeps, never the clock, so a longer search only continues a shorter one.
+"""
+
+import itertools
+import math
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from rlhfuse.scheduling.graph import Graph, Ordering
+from rlhfuse.scheduling.problem import TOLERANCE, Op, is_within
+from rlhfuse.scheduling.sweeps import Heat
+from rlhfuse.scheduling.walk import Walk
+
+# Temperatures are in mean task lengths.
+_HOT, _COLD = 0.6, 0.05
+_FIRST_SWEEPS, _MOST_SWEEPS = 64, 2048
+_REHEAT_SWEEPS = 24
+_REHEATS = (0.2, 0.5, 1.0, 3.0)
+_PULLS = (0.0, 0.3, 1.0, 3.0)
+_WINDOWS = (0.15, 0.3, 1.0)
+_SETBACK = 0.1
+_PATIENCE = 1.0
+_MEMORY_PATIENCE = 100
+
+
+class Annealer:
+    """Its generators yield after each sweep, so that the caller can stop at any time and take `best`."""
+
+    def __init__(self, graph: Graph, start: Ordering, goal: float, random: np.random.Generator) -> None:
+        self.best = start
+        self._goal, self._random, self._walk = goal, random, Walk(graph, random)
+        self._cap = graph.problem.max_memory * (1 + TOLERANCE / 2)  # the other half is for the sums' rounding
+        self._count = len(graph.tasks)
+        self._unit, self._memory_unit = sum(graph.costs) / self._count or 1.0, max(graph.growths) or 1.0
+        self._pipelines = np.array([task.pipeline for task in graph.tasks])
+        self._ops = np.array([_OPS[task.op] for task in graph.tasks])
+        self._pulls = np.zeros(self._count)
+
+    def shorten(self, starts: Iterator[Ordering]) -> Iterator[None]:
+        """Ends at the goal. Each attempt cools a new start, and then reheats parts of it until that stops helping."""
+        for attempt in itertools.count():
+            sweeps = min(_FIRST_SWEEPS << min(attempt, 30), _MOST_SWEEPS)
+            current = self.best if attempt == 0 else next(starts)
+            whole = self._heat(_HOT, pull=0.0, window=1.0)
+            current = yield from self._cool(current, whole, sweeps)
+            least, failures = current.makespan, 0
+            while failures < _PATIENCE * sweeps / (1 if attempt > 2 else 8):
+                if is_within(self.best.makespan, self._goal):
+                    return
+                heat = self._heat(self._pick(_REHEATS), self._pick(_PULLS), self._pick(_WINDOWS))
+                found = yield from self._cool(current, heat, _REHEAT_SWEEPS)
+                if is_within(found.makespan, current.makespan + _SETBACK * self._unit * self._random.exponential()):
+                    current = found
+                least, failures = (least, failures + 1) if is_within(least, found.makespan) else (found.makespan, 0)
+
+    def shrink(self) -> Iterator[None]:
+        """Ends when the peak has stopped falling."""
+        self._goal = max(self._goal, self.best.makespan)
+        current, failures = self.best, 0
+        while failures < _MEMORY_PATIENCE:
+            peak = self.best.peak_memory
+            heat = self._heat(self._pick(_REHEATS), self._pick(_PULLS), self._pick(_WINDOWS))._replace(
+                time_limit=self._pick((self._goal * (1 + TOLERANCE / 2), math.inf)),
+                memory_target=peak - self._pick((0.5, 1.0, 2.0, 4.0)) * self._memory_unit,
+                memory_weight=self._pick((1.0, 3.0, 10.0)) / self._memory_unit,
+                memory_limit=min(self._cap, peak * (1 + TOLERANCE / 2)),
+            )
+            found = yield from self._cool(current, heat, 2 * _REHEAT_SWEEPS)
+            if not self._beats(current.makespan, current.peak_memory, found):
+                current = found
+            failures = failures + 1 if is_within(peak, self.best.peak_memory) else 0
+
+    def _pick(self, choices: tuple[float, ...]) -> float:
+        return choices[int(self._random.random() * len(choices))]
+
+    def _heat(self, temperature: float, pull: float, window: float) -> Heat:
+        """Over a random part of the schedule, with each pipeline's passes drawn a random way.
+
+        Single swaps would hardly ever shift a micro-batch on all its stages at once, and the pull does.
+        """
+        by_pipeline = self._random.normal(size=(self._pipelines[-1] + 1, 1))
+        self._pulls = (by_pipeline + self._random.normal(size=(len(by_pipeline), 3)) / 2)[self._pipelines, self._ops]
+        size = max(int(window * self._count), min(self._count, 16))
+        first = min(max(int(self._random.random() * self._count) - size // 2, 0), self._count - size)
+        weight = 1 / (temperature * self._unit)
+        return Heat(self._goal, weight, math.inf, 0.0, 0.0, self._cap, pull, first, first + size)
+
+    def _cool(self, start: Ordering, heat: Heat, sweeps: int) -> Generator[None, None, Ordering]:
+        """Returns the best of the second half, as the first has hardly left the start."""
+        self._walk.start(start.order)
+        found = Ordering(math.inf, math.inf, start.order)
+        cooling = 1 / (_COLD * self._unit * heat.time_weight)
+        for index in range(sweeps):
+            progress = index / sweeps
+            if index % 2 == 0:
+                now = heat._replace(
+                    time_weight=heat.time_weight * cooling**progress,
+                    pull_weight=heat.pull_weight * max(0.0, 1 - 1.5 * progress),
+                )
+                if progress > 0.7:
+                    now = now._replace(first=0, last=self._count)
+            makespan, peak = self._walk.step(now, self._pulls)
+            if self._beats(makespan, peak, self.best):
+                self.best = Ordering(makespan, peak, self._walk.order)
+            if progress >= 0.5 and self._beats(makespan, peak, found):
+                found = Ordering(makespan, peak, self._walk.order)
+            yield
+        return found
+
+    def _beats(self, makespan: float, peak: float, other: Ordering) -> bool:
+        """Memory decides between two that reach the goal, or are as quick as each other."""
+        mine, theirs = max(makespan, self._goal), max(other.makespan, self._goal)
+        if not is_within(theirs, mine):
+            return True
+        return is_within(mine, theirs) and not is_within(other.peak_memory, peak)
+
+
+_OPS = {op: index for index, op in enumerate(Op)}
