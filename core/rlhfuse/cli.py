@@ -41,6 +41,21 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _schedule(arguments: argparse.Namespace) -> int:
+    from rlhfuse.schedule.command import Options, write_schedule
+
+    options = Options(
+        arguments.output,
+        arguments.svg,
+        arguments.seconds,
+        arguments.max_memory,
+        arguments.split_backward,
+        arguments.seed,
+    )
+    write_schedule(arguments.problem, options)
+    return 0
+
+
 def _submit(arguments: argparse.Namespace) -> int:
     from rlhfuse.cluster.bundle import bundle
     from rlhfuse.cluster.kubectl import Kubectl
@@ -110,6 +125,18 @@ def _parser() -> argparse.ArgumentParser:
         "--median-tokens", type=int, metavar="N", help="of a completion, with --device (default: maxNewTokens / 4)"
     )
     plan.set_defaults(command=_plan)
+
+    schedule = commands.add_parser("schedule", help="search a fused pipeline schedule, and draw it")
+    schedule.add_argument("problem", type=Path, metavar="PROBLEM.json")
+    schedule.add_argument("--output", type=Path, required=True, metavar="FILE", help="the schedule, as JSON")
+    schedule.add_argument("--seconds", type=float, default=10, metavar="N", help="at most (default: 10)")
+    schedule.add_argument(
+        "--max-memory", type=float, default="inf", metavar="M", help="of activations on a device (default: no cap)"
+    )
+    schedule.add_argument("--split-backward", action="store_true", help="run weight gradients as tasks of their own")
+    schedule.add_argument("--seed", type=int, default=0, metavar="S", help="of the search (default: 0)")
+    schedule.add_argument("--svg", type=Path, metavar="FILE", help="the drawing (default: beside the schedule)")
+    schedule.set_defaults(command=_schedule, set=[])
 
     cluster = argparse.ArgumentParser(add_help=False)
     cluster.add_argument("--namespace", "-n", help="as in kubectl")

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlhfuse.scheduling.graph import NONE, Graph, Ordering
-from rlhfuse.scheduling.problem import TOLERANCE, Op, Problem, Schedule
-from rlhfuse.scheduling.replay import replay
+from rlhfuse.scheduling.problem import TOLERANCE, Op
 
 
 class Rule(NamedTuple):
@@ -30,21 +29,15 @@ class Rule(NamedTuple):
     """The idle time, in mean task lengths, that a unit of urgency is worth."""
 
 
-LARGER_FIRST = Rule(larger=2, forward=-1)
+LARGER_FIRST = Rule(larger=2, forward=-1, larger_depth=math.inf, smaller_depth=math.inf)
+# Of 400 random rules, these did best together on generated problems.
 STARTING_RULES = (
-    Rule(path=1, backlog=2, larger_depth=2, smaller_depth=2),
-    LARGER_FIRST,
-    Rule(path=1, backlog=2, larger=1, larger_depth=1.5, smaller_depth=2),
-    Rule(backlog=1, forward=-1, larger_depth=100, smaller_depth=100),
+    Rule(path=2, backlog=2, forward=1, larger_depth=2, smaller_depth=1.5),
+    Rule(path=1, backlog=1, larger=1, forward=1, larger_depth=2, smaller_depth=math.inf, patience=0.5),
+    Rule(path=2, larger_depth=2, smaller_depth=2, patience=0.25),
+    Rule(path=1, backlog=2, forward=1, larger_depth=math.inf),
+    Rule(path=2, backlog=2, larger=1, smaller_depth=1.5, patience=1),
 )
-
-
-def larger_first(problem: Problem) -> Schedule:
-    """The paper's greedy schedule: the smaller model fills the larger one's bubbles. It ignores the memory cap."""
-    graph = Graph.of(problem)
-    ordering = ListScheduler(graph, math.inf).run(LARGER_FIRST)
-    assert ordering is not None  # only a cap can block every task
-    return replay(problem, [graph.tasks[task] for task in ordering.order])
 
 
 class ListScheduler:

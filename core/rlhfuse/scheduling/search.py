@@ -9,11 +9,10 @@ import numpy as np
 from rlhfuse.errors import UserError
 from rlhfuse.scheduling.bound import bound_of, least_memory
 from rlhfuse.scheduling.graph import Graph, Ordering
-from rlhfuse.scheduling.greedy import STARTING_RULES
 from rlhfuse.scheduling.groups import fused_groups
 from rlhfuse.scheduling.problem import Problem, Schedule, Task, is_within
 from rlhfuse.scheduling.replay import replay
-from rlhfuse.scheduling.starts import fitting_serial, list_schedules
+from rlhfuse.scheduling.starts import FIXED_STARTS, fitting_serial, list_schedules
 
 _LATENCY_SHARE = 0.9
 _RULES_PER_START = 4
@@ -52,9 +51,11 @@ def _search_group(
     began = time.monotonic()
     best = fitting_serial(graph)
     listed = list_schedules(graph, random)
-    for found in itertools.islice(listed, len(STARTING_RULES)):
+    for found in itertools.islice(listed, FIXED_STARTS):
         best = min(best, found or best)
-    if seconds is None or time.monotonic() > began + seconds:
+        if seconds is not None and time.monotonic() > began + seconds:
+            return best
+    if seconds is None:
         return best
 
     from rlhfuse.scheduling.annealing import Annealer

@@ -1,14 +1,19 @@
 """Schedules to anneal from. None of this needs numba."""
 
+import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from rlhfuse.scheduling.graph import Graph, Ordering
-from rlhfuse.scheduling.greedy import ListScheduler
+from rlhfuse.scheduling.greedy import LARGER_FIRST, STARTING_RULES, ListScheduler
 from rlhfuse.scheduling.merging import Merged
-from rlhfuse.scheduling.problem import is_within
+from rlhfuse.scheduling.problem import Problem, Schedule, Task, is_within
+from rlhfuse.scheduling.replay import replay
 from rlhfuse.scheduling.serial import ONE_F_ONE_B, serial_order
+
+FIXED_STARTS = len(STARTING_RULES) + 1
 
 
 def fitting_serial(graph: Graph) -> Ordering:
@@ -22,14 +27,25 @@ def fitting_serial(graph: Graph) -> Ordering:
         period += period // 2
 
 
+def larger_first(problem: Problem) -> Schedule:
+    """The paper's greedy schedule, whatever its memory: on merged stages, the larger model goes whenever it can."""
+    return replay(problem, larger_first_order(Graph.of(problem)))
+
+
+def larger_first_order(graph: Graph) -> list[Task]:
+    merged = Merged.of(graph.problem)
+    coarse = Graph.of(merged.problem) if merged else graph
+    ordering = ListScheduler(coarse, math.inf).run(LARGER_FIRST)
+    assert ordering is not None  # only a cap can block every task
+    tasks = [coarse.tasks[task] for task in ordering.order]
+    return list(merged.expand(tasks)) if merged else tasks
+
+
 def list_schedules(graph: Graph, random: np.random.Generator) -> Iterator[Ordering | None]:
-    """One for each rule that tuning tries, on the real stages or the merged ones; None where it does not fit."""
+    """The `FIXED_STARTS`, and then one for each rule that tuning tries. None stands for one that does not fit."""
     cap = graph.problem.max_memory
-    direct = ListScheduler(graph, cap).tuned(random)
-    if not (merged := Merged.of(graph.problem)):
-        yield from direct
-        return
-    coarse = Graph.of(merged.problem)
-    for own, found in zip(direct, ListScheduler(coarse, cap).tuned(random), strict=True):
-        expanded = found and graph.timed(merged.expand(coarse.tasks[task] for task in found.order))
-        yield min((one for one in (own, expanded) if one and is_within(one.peak_memory, cap)), default=None)
+    tuned = ListScheduler(graph, cap).tuned(random)
+    yield from itertools.islice(tuned, len(STARTING_RULES))
+    papers = graph.timed(larger_first_order(graph))
+    yield papers if is_within(papers.peak_memory, cap) else None
+    yield from tuned

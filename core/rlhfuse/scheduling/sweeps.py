@@ -15,7 +15,8 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-Floats, Numbers = NDArray[np.float64], NDArray[np.uint32]
+Floats = NDArray[np.float64]
+Numbers = NDArray[np.uint32]
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -102,11 +103,9 @@ def sweep(tasks: Tasks, state: State, heat: Heat, pulls: Floats, draws: Floats, 
         task, place = queues[fronts[here]], none - 1 - done if side else done
 
         # The task behind it may go first.
-        width = int(lanes[task, 1] - lanes[task, 0])
-        if width > 1:
-            here = np.int64(lanes[task, 0]) + int(draws[done] * 1e6) % np.int64(
-                width
-            )  # low digits say nothing of its size
+        width = lanes[task, 1] - lanes[task, 0]
+        if width > 1:  # any lane, by the draw's low digits, which say nothing about its size
+            here = int(np.int64(lanes[task, 0]) + int(draws[done] * 1e6) % np.int64(width))
         rival = queues[fronts[here] + step]
         ready = max(ends[leaders[rival, 0]] + leads[rival, 0], ends[leaders[rival, 1]] + leads[rival, 1])
         if heat.first <= place <= heat.last and ready < math.inf and rival != none and streams[rival] != streams[task]:
