@@ -59,7 +59,7 @@ def report(name: str, problem: Problem, paper: float, arguments: argparse.Namesp
     began = time.perf_counter()
     found = search(problem, arguments.seconds, arguments.seed)
     seconds, bound = time.perf_counter() - began, lower_bound(problem)
-    gap = 100 * (found.makespan / bound - 1)
+    gap = round(100 * (found.makespan / bound - 1), 6) + 0.0  # never a negative zero
     print(
         f"{name:24}{serial(problem).makespan:9.1f}{paper:9.1f}{found.makespan:9.1f}{bound:9.1f}{gap:8.2f}"
         f"{problem.max_memory:8.2f}{found.peak_memory:8.2f}{seconds:7.2f}",

@@ -3,9 +3,9 @@
 Temperatures follow the count of sweeps, never the clock, so a longer search only continues a shorter one.
 """
 
-import itertools
 import math
 from collections.abc import Generator, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +14,27 @@ from rlhfuse.scheduling.problem import TOLERANCE, Op, is_within
 from rlhfuse.scheduling.sweeps import Heat
 from rlhfuse.scheduling.walk import Walk
 
-# Temperatures are in mean task lengths.
-_HOT, _COLD = 0.6, 0.05
-_FIRST_SWEEPS, _MOST_SWEEPS = 64, 2048
-_REHEAT_SWEEPS = 24
-_REHEATS = (0.2, 0.5, 1.0, 3.0)
-_PULLS = (0.0, 0.3, 1.0, 3.0)
-_WINDOWS = (0.15, 0.3, 1.0)
-_SETBACK = 0.1
-_PATIENCE = 1.0
+_HOT, _COLD = 0.6, 0.05  # temperatures are in mean task lengths
+_FIRST_SWEEPS, _MOST_SWEEPS = 64, 1024
+_SETBACK = 0.2  # how much slower a reheated schedule may typically be, and still be carried on with
+_PATIENCE = 2  # reheats that may fail in a row, for each sweep of the attempt's first cooling
 _MEMORY_PATIENCE = 100
+_OPS = {op: index for index, op in enumerate(Op)}
+
+
+class _Reheats(NamedTuple):
+    """Each reheat draws its temperature, pull and window from these."""
+
+    temperatures: tuple[float, ...]
+    pulls: tuple[float, ...]
+    windows: tuple[float, ...]
+    """The share of the schedule that is heated."""
+    sweeps: int
+
+
+# Under a tight cap only a hard shake changes which model holds the memory, and a narrow one spares the rest.
+_FOR_LATENCY = _Reheats((0.5, 3.0, 10.0, 30.0), (1.0, 3.0, 8.0), (0.1, 0.2, 0.4), 24)
+_FOR_MEMORY = _Reheats((0.2, 0.5, 1.0, 3.0), (0.0, 0.3, 1.0), (0.15, 0.3, 1.0), 48)
 
 
 class Annealer:
@@ -41,20 +52,16 @@ class Annealer:
 
     def shorten(self, starts: Iterator[Ordering]) -> Iterator[None]:
         """Ends at the goal. Each attempt cools a new start, and then reheats parts of it until that stops helping."""
-        for attempt in itertools.count():
-            sweeps = min(_FIRST_SWEEPS << min(attempt, 30), _MOST_SWEEPS)
-            current = self.best if attempt == 0 else next(starts)
-            whole = self._heat(_HOT, pull=0.0, window=1.0)
-            current = yield from self._cool(current, whole, sweeps)
+        start, sweeps, patience = self.best, _FIRST_SWEEPS, 0
+        while not self._is_at_goal():
+            current = yield from self._cool(start, self._heat(_HOT, pull=0.0, window=1.0), sweeps)
             least, failures = current.makespan, 0
-            while failures < _PATIENCE * sweeps / (1 if attempt > 2 else 8):
-                if is_within(self.best.makespan, self._goal):
-                    return
-                heat = self._heat(self._pick(_REHEATS), self._pick(_PULLS), self._pick(_WINDOWS))
-                found = yield from self._cool(current, heat, _REHEAT_SWEEPS)
+            while failures < patience and not self._is_at_goal():
+                found = yield from self._cool(current, self._reheat(_FOR_LATENCY), _FOR_LATENCY.sweeps)
                 if is_within(found.makespan, current.makespan + _SETBACK * self._unit * self._random.exponential()):
                     current = found
                 least, failures = (least, failures + 1) if is_within(least, found.makespan) else (found.makespan, 0)
+            start, sweeps, patience = next(starts), min(2 * sweeps, _MOST_SWEEPS), _PATIENCE * sweeps
 
     def shrink(self) -> Iterator[None]:
         """Ends when the peak has stopped falling."""
@@ -62,19 +69,25 @@ class Annealer:
         current, failures = self.best, 0
         while failures < _MEMORY_PATIENCE:
             peak = self.best.peak_memory
-            heat = self._heat(self._pick(_REHEATS), self._pick(_PULLS), self._pick(_WINDOWS))._replace(
+            heat = self._reheat(_FOR_MEMORY)._replace(
                 time_limit=self._pick((self._goal * (1 + TOLERANCE / 2), math.inf)),
                 memory_target=peak - self._pick((0.5, 1.0, 2.0, 4.0)) * self._memory_unit,
                 memory_weight=self._pick((1.0, 3.0, 10.0)) / self._memory_unit,
                 memory_limit=min(self._cap, peak * (1 + TOLERANCE / 2)),
             )
-            found = yield from self._cool(current, heat, 2 * _REHEAT_SWEEPS)
+            found = yield from self._cool(current, heat, _FOR_MEMORY.sweeps)
             if not self._beats(current.makespan, current.peak_memory, found):
                 current = found
             failures = failures + 1 if is_within(peak, self.best.peak_memory) else 0
 
+    def _is_at_goal(self) -> bool:
+        return is_within(self.best.makespan, self._goal)
+
     def _pick(self, choices: tuple[float, ...]) -> float:
         return choices[int(self._random.random() * len(choices))]
+
+    def _reheat(self, choices: _Reheats) -> Heat:
+        return self._heat(self._pick(choices.temperatures), self._pick(choices.pulls), self._pick(choices.windows))
 
     def _heat(self, temperature: float, pull: float, window: float) -> Heat:
         """Over a random part of the schedule, with each pipeline's passes drawn a random way.
@@ -100,7 +113,7 @@ class Annealer:
                     time_weight=heat.time_weight * cooling**progress,
                     pull_weight=heat.pull_weight * max(0.0, 1 - 1.5 * progress),
                 )
-                if progress > 0.7:
+                if progress > 0.7:  # the rest adapts to what changed in the window
                     now = now._replace(first=0, last=self._count)
             makespan, peak = self._walk.step(now, self._pulls)
             if self._beats(makespan, peak, self.best):
@@ -116,6 +129,3 @@ class Annealer:
         if not is_within(theirs, mine):
             return True
         return is_within(mine, theirs) and not is_within(other.peak_memory, peak)
-
-
-_OPS = {op: index for index, op in enumerate(Op)}

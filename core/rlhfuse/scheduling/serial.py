@@ -10,15 +10,18 @@ def serial(problem: Problem) -> Schedule:
     return replay(problem, serial_order(problem), barriers=True)
 
 
-def serial_order(problem: Problem, period: int = ONE_F_ONE_B) -> list[Task]:
+def serial_order(problem: Problem, period: int = ONE_F_ONE_B, *, defers_weights: bool = False) -> list[Task]:
     """The order that results if every pass takes one tick, and a micro-batch enters every `period` ticks.
 
-    A longer period keeps fewer in flight; at twice the number of stages, only one.
+    A longer period keeps fewer in flight; at twice the number of stages, only one. With `defers_weights`, stage s
+    runs each W s micro-batches late, which is the zero-bubble schedule ZB-H1.
     """
 
-    def place(task: Task) -> tuple[int, int, int]:
+    def place(task: Task) -> tuple[int, int, int, bool]:
         pipeline = problem.pipelines[task.pipeline]
         tick = task.stage if task.op == Op.FORWARD else 2 * len(pipeline.devices) - 1 - task.stage
-        return pipeline.model, task.pipeline, period * task.microbatch + tick
+        is_weights = task.op == Op.WEIGHTS
+        turn = task.microbatch + (task.stage if is_weights and defers_weights else 0)
+        return pipeline.model, task.pipeline, period * turn + tick, is_weights
 
-    return sorted(tasks_of(problem), key=place)  # stable, so W stays behind its B
+    return sorted(tasks_of(problem), key=place)

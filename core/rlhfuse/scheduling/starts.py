@@ -17,14 +17,19 @@ FIXED_STARTS = len(STARTING_RULES) + 1
 
 
 def fitting_serial(graph: Graph) -> Ordering:
-    """1F1B without barriers, with fewer micro-batches in flight if the cap demands it."""
+    """1F1B or ZB-H1 without barriers, with fewer micro-batches in flight if the cap demands it."""
     problem, period = graph.problem, ONE_F_ONE_B
     one_at_a_time = 2 * max(len(pipeline.devices) for pipeline in problem.pipelines)
     while True:
         ordering = graph.timed(serial_order(problem, period))
         if is_within(ordering.peak_memory, problem.max_memory) or period >= one_at_a_time:
-            return ordering
+            break
         period += period // 2
+    if problem.splits_backward:
+        deferred = graph.timed(serial_order(problem, period, defers_weights=True))
+        if is_within(deferred.peak_memory, problem.max_memory):
+            return min(ordering, deferred)
+    return ordering
 
 
 def larger_first(problem: Problem) -> Schedule:
