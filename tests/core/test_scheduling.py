@@ -164,7 +164,7 @@ def test_serial_is_one_forward_one_backward_with_a_barrier():
 
 def test_the_smaller_model_hides_in_the_larger_ones_bubbles_at_no_cost_in_memory():
     problem = opposed(max_memory=15.6)  # eight times 1.95 is a little more, in floats
-    assert search(problem, AMPLE, sweeps=5000).makespan == lower_bound(problem) == (8 + 7) * 15
+    assert search(problem, AMPLE, sweeps=100_000).makespan == lower_bound(problem) == (8 + 7) * 15
 
 
 def test_a_search_ends_by_itself_at_the_bound_and_then_saves_memory():

@@ -14,10 +14,11 @@ from rlhfuse.scheduling.problem import TOLERANCE, Op, is_within
 from rlhfuse.scheduling.sweeps import Heat
 from rlhfuse.scheduling.walk import Walk
 
-_HOT, _COLD = 0.6, 0.05  # temperatures are in mean task lengths
-_FIRST_SWEEPS, _MOST_SWEEPS = 64, 1024
+_HOT, _COLD = 1.0, 0.1  # temperatures are in mean task lengths
+_START_PULLS = (0.0, 1.0, 3.0)
+_SWEEPS = 128  # of the shortest attempt's first cooling
 _SETBACK = 0.2  # how much slower a reheated schedule may typically be, and still be carried on with
-_PATIENCE = 2  # reheats that may fail in a row, for each sweep of the attempt's first cooling
+_PATIENCE = 200  # reheats that may fail in a row in the shortest attempt
 _MEMORY_PATIENCE = 100
 _OPS = {op: index for index, op in enumerate(Op)}
 
@@ -33,7 +34,7 @@ class _Reheats(NamedTuple):
 
 
 # Under a tight cap only a hard shake changes which model holds the memory, and a narrow one spares the rest.
-_FOR_LATENCY = _Reheats((0.5, 3.0, 10.0, 30.0), (1.0, 3.0, 8.0), (0.1, 0.2, 0.4), 24)
+_FOR_LATENCY = _Reheats((3.0, 10.0, 30.0), (1.0, 3.0, 8.0), (0.1, 0.2, 0.4), 48)
 _FOR_MEMORY = _Reheats((0.2, 0.5, 1.0, 3.0), (0.0, 0.3, 1.0), (0.15, 0.3, 1.0), 48)
 
 
@@ -52,16 +53,18 @@ class Annealer:
 
     def shorten(self, starts: Iterator[Ordering]) -> Iterator[None]:
         """Ends at the goal. Each attempt cools a new start, and then reheats parts of it until that stops helping."""
-        start, sweeps, patience = self.best, _FIRST_SWEEPS, 0
-        while not self._is_at_goal():
-            current = yield from self._cool(start, self._heat(_HOT, pull=0.0, window=1.0), sweeps)
+        for attempt, length in enumerate(_luby()):
+            if self._is_at_goal():
+                return
+            start, pull = (next(starts), self._pick(_START_PULLS)) if attempt else (self.best, 0.0)
+            current = yield from self._cool(start, self._heat(_HOT, pull, window=1.0), _SWEEPS * length)
+            patience = _PATIENCE * length if attempt else 0
             least, failures = current.makespan, 0
             while failures < patience and not self._is_at_goal():
                 found = yield from self._cool(current, self._reheat(_FOR_LATENCY), _FOR_LATENCY.sweeps)
                 if is_within(found.makespan, current.makespan + _SETBACK * self._unit * self._random.exponential()):
                     current = found
                 least, failures = (least, failures + 1) if is_within(least, found.makespan) else (found.makespan, 0)
-            start, sweeps, patience = next(starts), min(2 * sweeps, _MOST_SWEEPS), _PATIENCE * sweeps
 
     def shrink(self) -> Iterator[None]:
         """Ends when the peak has stopped falling."""
@@ -129,3 +132,11 @@ class Annealer:
         if not is_within(theirs, mine):
             return True
         return is_within(mine, theirs) and not is_within(other.peak_memory, peak)
+
+
+def _luby() -> Iterator[int]:
+    """1, 1, 2, 1, 1, 2, 4, ...: equal time for attempts of each length, as which suits a problem is not known."""
+    count, length = 1, 1
+    while True:
+        yield length
+        count, length = (count + 1, 1) if count & -count == length else (count, 2 * length)
