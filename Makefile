@@ -11,7 +11,7 @@ PUSH_IMAGE ?= docker push
 IMAGE_ARGUMENTS_operator := --build-arg EXTRA=operator
 IMAGE_ARGUMENTS_cpu := --build-arg TORCH_BACKEND=cpu
 
-.PHONY: demo test test-cluster lint generate check-generated images bench bench-fusion bench-cluster
+.PHONY: demo test test-cluster test-engines lint generate check-generated images bench bench-fusion bench-pipelines bench-cluster
 
 demo: .venv/.train
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -19,10 +19,13 @@ demo: .venv/.train
 	$(BIN)/python examples/show_learning.py $$run
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --ignore tests/cluster
+	$(BIN)/pytest --numprocesses 2 --ignore tests/cluster --ignore tests/engines
 
 test-cluster: .venv/.dev
 	.ci/with-cluster $(BIN)/pytest tests/cluster $(ARGS)
+
+test-engines: .venv-engines/.ready
+	.venv-engines/bin/python -m pytest --numprocesses 2 tests/engines $(ARGS)
 
 # make images REGISTRY=registry.example.com/you [IMAGES="operator cpu"] [TAG=...]
 images: $(IMAGES:%=image-%)
@@ -45,6 +48,10 @@ bench: .venv/.bench
 # make bench-fusion JOB=path/to/job.yaml [ARGS="--variants unfused fused --rounds 3"]
 bench-fusion: .venv/.dev
 	$(BIN)/python benchmarks/fusion.py $(or $(JOB),benchmarks/heavy-tail/job.yaml) $(ARGS)
+
+# make bench-pipelines JOB=path/to/job.yaml [ARGS="--variants serial fused whole --rounds 3"]
+bench-pipelines: .venv/.dev
+	$(BIN)/python benchmarks/pipelines.py $(or $(JOB),benchmarks/pipelined-ppo/job.yaml) $(ARGS)
 
 bench-cluster: .venv/.dev
 	.ci/with-cluster $(BIN)/python benchmarks/on_kubernetes.py $(ARGS)
@@ -69,6 +76,19 @@ check-generated: generate
 
 .venv/.%: requirements/%.txt .venv/.train
 	$(BIN)/python $(INSTALL) --requirement $<
+	@touch $@
+
+# Megatron-Core needs Python 3.12. micromamba brings that, and a torch without gigabytes of CUDA.
+.venv-engines/.ready: pyproject.toml requirements/engines.txt
+	@rm -rf .venv-engines
+	if command -v micromamba >/dev/null && ! command -v nvidia-smi >/dev/null; then \
+		micromamba create --quiet --yes --prefix $(CURDIR)/.venv-engines --channel conda-forge python=3.12 'pytorch=2.13.0=cpu*' pip; \
+	else \
+		$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("install micromamba, or set PYTHON to 3.12 or later")' \
+		&& $(PYTHON) -m venv .venv-engines; \
+	fi
+	.venv-engines/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[megatron]' \
+		--requirement requirements/engines.txt
 	@touch $@
 
 # Apart from .venv: stubs from this old generator load on every protobuf that we support, and it pins an old one.

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from measuring import Run, measure
+from measuring import Run, measure, run_command
 from rlhfuse.data.rows import read_rows
 from rlhfuse.errors import exit_status
-from rlhfuse.plan.layouts import Forecaster
+from rlhfuse.plan.forecasts import Forecaster
 from rlhfuse.plan.recorded import read_run
 from rlhfuse.planning.topology import plan_workers
 from rlhfuse.preflight import check_models
@@ -28,10 +28,6 @@ VARIANTS = {
     "alone": ["workers={trainer: {replicas: 1}}"],
 }
 HEADER = "variant        tokens  step, s  speed-up   idle  moved  early   GB | predicted, s  error   idle    GB"
-
-
-def run_command(manifest: Path, settings: list[str]) -> list[str]:
-    return ["-m", "rlhfuse", "run", str(manifest), *(f"--set={each}" for each in settings)]
 
 
 def main() -> int:
@@ -67,7 +63,7 @@ def main() -> int:
                     load_job(arguments.manifest, settings),
                 )
                 forecaster = Forecaster(sizes, first.hardware, first.spans, read_run(folder, spec).steps)
-                _, _, predicted, memory = forecaster.forecast(variant.spec, variant.spec.fusion.migration.ratio)
+                *_, predicted, memory = forecaster.forecast(variant.spec, variant.spec.fusion.migration.ratio)
                 rates = [fmean(each.tokens_per_second for each in runs[key]) for key in (name, arguments.variants[0])]
                 seconds, tokens = run.mean("step_seconds"), run.mean("completion_tokens")
                 print(

@@ -37,6 +37,10 @@ def _resident_bytes(root: psutil.Process) -> list[int]:
     return [0]
 
 
+def run_command(manifest: Path, settings: list[str]) -> list[str]:
+    return ["-m", "rlhfuse", "run", str(manifest), *(f"--set={each}" for each in settings)]
+
+
 def measure(command: list[str], output: Path | None = None, **variables: str) -> Run:
     environment = os.environ | MEMORY_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""} | variables
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:

@@ -1,6 +1,7 @@
 """The `rlhfuse` command. Commands import what they need when they run, so that `--help` answers at once."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -110,7 +111,9 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser(
         "plan", parents=[manifest], help="predict step time and memory, and recommend a layout, from a short run"
     )
-    plan.add_argument("--workers", type=int, metavar="N", help="how many to share out (default: the manifest's)")
+    plan.add_argument(
+        "--workers", "--devices", type=int, metavar="N", help="how many devices to share out (default: the manifest's)"
+    )
     plan.add_argument(
         "--from-run", type=Path, metavar="DIR", help="use this run's timings and lengths, and run nothing"
     )
@@ -165,4 +168,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and not (arguments.set and all("=" in word and not word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.set = [*arguments.set, *rest]  # several overrides may follow one --set
-    return exit_status(lambda: arguments.command(arguments))
+    try:
+        return exit_status(lambda: arguments.command(arguments))
+    except BrokenPipeError:  # its reader, such as `head`, has seen enough
+        sys.stdout = None
+        return 141

@@ -6,6 +6,7 @@ from rlhfuse.data.rows import Row, column_names
 from rlhfuse.errors import UserError
 from rlhfuse.model_config import check_language_model, has_chat_template, read_config, reward_output
 from rlhfuse.planning.sizes import JobSizes
+from rlhfuse.planning.splits import check_splits
 from rlhfuse.reward_function import RewardFunction
 from rlhfuse.spec.job import JobSpec
 
@@ -36,7 +37,8 @@ def check_models(spec: JobSpec, rows: Sequence[Row]) -> JobSizes:
         field = f"spec.rewards[{index}]"
         configs[reward.path] = read_config(reward.path, f"{field}.path")
         reward_output(configs[reward.path], reward, field)
-    return JobSizes.of(spec, configs)
+    check_splits(spec, sizes := JobSizes.of(spec, configs))
+    return sizes
 
 
 def check_reward_functions(spec: JobSpec, rows: Sequence[Row]) -> None:

@@ -67,7 +67,7 @@ class Job:
     @cached_property
     def members(self) -> dict[str, str]:
         """The role of each pod that an attempt has, by its short name."""
-        workers = {plan.name: plan.name.rpartition("-")[0] for plan in plan_workers(self.spec.workers)}
+        workers = {plan.replica: plan.replica.rpartition("-")[0] for plan in plan_workers(self.spec.workers)}
         return {COORDINATOR: COORDINATOR} | workers
 
     @cached_property

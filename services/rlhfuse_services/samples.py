@@ -1,6 +1,6 @@
 """The units of work. A sample gains fields as it moves through generation, scoring and the coordinator."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -74,6 +74,12 @@ def keeping(groups: Iterable[Group], wanted: Callable[[Group, Sample], bool]) ->
     """The groups with only the wanted samples, less those that have none. Samples are shared, not copied."""
     thinned = (replace(group, samples=[s for s in group.samples if wanted(group, s)]) for group in groups)
     return [group for group in thinned if group.samples]
+
+
+def parts_by_model(groups: Sequence[Group], spec: JobSpec) -> dict[str, list[Part]]:
+    """The samples that each trained model takes a pass over."""
+    learning = {"actor": keeping(groups, lambda _, sample: sample.moves_the_actor(spec)), "critic": groups}
+    return {model: [group.part for group in learning[model]] for model in spec.trained}
 
 
 def select(groups: Mapping[int, Group], parts: Iterable[Part]) -> list[Group]:

@@ -17,10 +17,11 @@ class Timeline:
         self._lock = threading.Lock()
 
     @contextmanager
-    def recording(self, activity: Activity, work: Work) -> Iterator[None]:
+    def recording(self, activity: Activity, work: Work, is_wanted: bool = True) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self.add(activity, began, work)
+        if is_wanted:
+            self.add(activity, began, work)
 
     def add(self, activity: Activity, began: float, work: Work) -> None:
         """It ends now, or when a GPU has run what it was given."""

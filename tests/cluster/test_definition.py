@@ -19,6 +19,15 @@ from stored import manifest
 
 ALGORITHMS = ["grpo", "ppo", "rloo", "reinforce"]
 # Each is right beside some algorithms or neighbours and wrong beside others, or stands at the edge of a bound.
+TRAINERS = [
+    {"pipelineParallel": 2},
+    {"replicas": 2, "devicesPerReplica": 2, "pipelineParallel": 2, "tensorParallel": 2},
+    {"replicas": 1024, "devicesPerReplica": 2},
+    *({"replicas": 6, "tensorParallel": 2, "critic": {"tensorParallel": tensor}} for tensor in (1, 3, 4, 6)),
+    *({"replicas": 2, "backend": name, "critic": {"tensorParallel": 2}} for name in ("torch", "megatron")),
+    *({"replicas": 2, "fullySharded": True} | more for more in ({}, {"backend": "megatron"}, {"pipelineParallel": 2})),
+    {"replicas": 2, "fullySharded": False, "critic": {"pipelineParallel": 2}},
+]
 CHANGES = [
     {},
     *({"algorithm": {"groupSize": size}} for size in (0, 1, 2)),
@@ -50,7 +59,7 @@ OTHER_CHANGES = [
     {"rewards": [{"type": "model", "function": "a:f"}]},
     {"rewards": [{"type": "model", "path": "org/judge", "timeoutSeconds": 3}]},
     *({"workers": {"reward": {"replicas": count, "resources": {}}}} for count in (0, 1, 1025)),
-    {"workers": {"trainer": {"pipelineParallel": 2}}},
+    *({"workers": {"trainer": trainer}} for trainer in TRAINERS),
     *({"coordinator": {"resources": {"limits": {"cpu": cpu}}}} for cpu in (0.5, 2, "500m", "lots", -1)),
     *({"storage": {"path": path}} for path in ("a/.b", "../a", "/a", "a/../../b", ".")),
     {"podTemplate": main_container(env=[{"name": "A", "value": "b"}], securityContext={"runAsUser": 7})},

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import making
-from rlhfuse.planning.costs import Costs, Rate
+from rlhfuse.planning.costs import Costs, Hardware, Rate
 from rlhfuse.planning.flow import Flow
 from rlhfuse.planning.migration import Limits, Move, gather, mechanism_for
 from rlhfuse.planning.shares import level, share_out
 from rlhfuse.planning.simulator import simulate
+from rlhfuse.planning.sizes import JobSizes, ModelSize, Network
 from rlhfuse.planning.topology import Role, plan_workers
 from rlhfuse.planning.tuning import quickest_ratio
 from rlhfuse.planning.work import Activity, Part, Span, Work
@@ -24,7 +25,8 @@ TWO = {"trainer": {"replicas": 2}}
 
 def costs(cache_tokens=10**6, **rates):
     named = {Activity[name.upper()]: Rate(*rate) for name, rate in rates.items()}
-    return Costs(dict.fromkeys(Activity, FREE) | named, 1, cache_tokens, 1)
+    sizes = JobSizes(Network(ModelSize(1, 1, 1, 1, 1, 1), has_logits=True), [], [])
+    return Costs(dict.fromkeys(Activity, FREE) | named, 1, cache_tokens, 1, sizes, Hardware(1, 1, 1, 1))
 
 
 def parts(lengths, prompt=0):

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlhfuse.cli import main
 from rlhfuse.planning.sizes import ModelSize, Network
+from rlhfuse.spec.workers import Workers
 from running import Job
 
 H200 = ["--device", "989", "141", "4800", "100"]
@@ -26,6 +27,10 @@ def plan(tmp_path, capsys):
     return run
 
 
+def step_seconds(line):
+    return float(line[17:].split()[4])
+
+
 def test_sizes_are_those_of_transformers(family_path):
     config = AutoConfig.from_pretrained(family_path)
     matrices = [
@@ -41,7 +46,7 @@ def test_a_long_tail_is_gathered_and_fusion_is_quicker(plan):
     fragment = YAML(typ="safe").load(printed.out)
     assert (status, sum(role["replicas"] for role in fragment["workers"].values())) == (0, 8)
     assert fragment["fusion"]["migration"]["ratio"] > 0
-    recommended, unfused = (float(line.split()[-3]) for line in printed.out.splitlines()[2:4])
+    recommended, unfused = (step_seconds(line) for line in printed.out.splitlines()[2:4])
     # No step can be quicker than reading 15 GB of weights for each of 2,048 tokens.
     assert 2048 * 15e9 / 4800e9 < recommended < unfused
 
@@ -55,8 +60,34 @@ def test_the_fragment_keeps_the_manifests_settings_and_is_no_slower(plan):
     assert (status, fragment["workers"]["generation"]["maxBatchSize"]) == (0, 8)
     assert all(("resources" in role) == bool(role["replicas"]) for role in fragment["workers"].values())
     assert (fragment["fusion"]["sharedScoring"], fragment["fusion"]["migration"]["mechanism"]) == (False, "tokens")
-    recommended, _, as_written = (float(line.split()[-3]) for line in printed.out.splitlines()[2:5])
+    recommended, _, as_written = (step_seconds(line) for line in printed.out.splitlines()[2:5])
     assert recommended <= as_written
+
+
+def test_models_too_large_for_a_device_are_split(plan, tmp_path):
+    (tmp_path / "critic").mkdir()
+    (tmp_path / "critic" / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 4}))
+    settings = ["algorithm={name: ppo}", f"models.critic.path={tmp_path / 'critic'}", "training.optimizer=adamw"]
+    settings.append("workers.trainer.resources={limits: {nvidia.com/gpu: 1}}")
+    status, printed = plan("--device", "989", "80", "3350", "400", "--devices=16", "--set", *settings)
+    workers = Workers.model_validate(YAML(typ="safe").load(printed.out)["workers"])
+    trainer = workers.trainer
+    assert (status, trainer.ranks + workers.generation.replicas + workers.reward.replicas) == (0, 16)
+    assert trainer.is_in_step
+    assert trainer.resources.limits["nvidia.com/gpu"] == str(trainer.devices_per_replica)
+    assert trainer.devices_per_replica % max(trainer.actor_split.tensor, trainer.critic_split.tensor) == 0
+    assert "does not fit" not in printed.out.splitlines()[2]
+    assert "does not fit" in printed.out.splitlines()[4]
+
+
+def test_tensor_parallelism_needs_a_quick_link(plan):
+    def chosen(link):
+        _, printed = plan("--device", "989", "70", "3350", link, "--devices=16", "--set=training.optimizer=adamw")
+        return YAML(typ="safe").load(printed.out)["workers"]["trainer"]
+
+    assert "tensorParallel" not in chosen("2")
+    assert chosen("2")["pipelineParallel"] > 1
+    assert chosen("900").get("pipelineParallel", 1) < chosen("2")["pipelineParallel"]
 
 
 @pytest.mark.parametrize(

@@ -9,21 +9,33 @@ import making
 import plain
 import tiny
 from rlhfuse.errors import UserError
+from rlhfuse.planning.micro_batches import cut
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.modeling import linear, packed_attention
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.distribution import shape_logits
 from rlhfuse_services.modeling.loading import freeze, load_critic, load_policy, load_tokenizer
-from rlhfuse_services.modeling.packing import evaluate, forward_packs
+from rlhfuse_services.modeling.passes import Passes, evaluate
 from rlhfuse_services.modeling.text import encode_prompt
 
 
 def uneven_groups():
     random = np.random.default_rng(0)
     return [
-        making.group([making.sample(random.integers(tiny.VOCABULARY, size=n)) for n in lengths], index, prompt)
+        making.group(
+            [making.sample(random.integers(tiny.VOCABULARY, size=n), m) for m, n in enumerate(lengths)], index, prompt
+        )
         for index, (prompt, lengths) in enumerate([([7], (3, 1)), (range(4, 21), (14, 1, 9)), ((0, 9, 9), (6,))])
     ]
+
+
+def add_gradients(model, groups, budget, loss):
+    batches = cut([group.part for group in groups], budget)
+    passes = Passes(model, groups, batches)
+    for index in range(len(batches)):
+        hidden = passes.forward(index).requires_grad_()
+        loss(model.token_outputs(hidden, passes.next_ids(index))).backward()
+        passes.backward(index, hidden.grad)
 
 
 @pytest.mark.parametrize("budget", [1, 16, 1000])
@@ -33,8 +45,7 @@ def test_logprobs_and_gradients_equal_transformers(family_path, device, budget, 
     policy, oracle = load_policy(family_path, "", device, Sampling(temperature=0.8)), plain.load(family_path)
     groups = uneven_groups()
     found = evaluate(policy, groups, budget)
-    for pack in forward_packs(policy, groups, budget):
-        policy.token_outputs(pack.hidden, pack.next_ids).square().sum().backward()
+    add_gradients(policy, groups, budget, lambda logprobs: logprobs.square().sum())
     for group in groups:
         for sample in group.samples:
             expected = plain.logprobs(oracle, group.prompt_ids, sample.completion_ids, temperature=0.8)
@@ -51,8 +62,7 @@ def test_a_prompt_is_computed_once_however_its_group_is_cut(actor_path, device, 
     layer = policy.module.model.layers[0].mlp
     layer.register_forward_hook(lambda _, __, out: rows.update(forward=rows["forward"] + out.shape[1]))
     layer.register_full_backward_hook(lambda _, __, out: rows.update(backward=rows["backward"] + out[0].shape[1]))
-    for pack in forward_packs(policy, groups := uneven_groups(), budget):
-        pack.hidden.sum().backward()
+    add_gradients(policy, groups := uneven_groups(), budget, torch.sum)
     needed = sum(len(group.prompt_ids) - 1 + sum(sample.length for sample in group.samples) for group in groups)
     assert rows == {"forward": needed, "backward": needed}
 
@@ -66,8 +76,7 @@ def test_bfloat16_compute_keeps_float32_weights_and_a_matching_reference(family_
     for sample, logprobs in exact.items():
         np.testing.assert_allclose(rounded[sample], logprobs, atol=0.15)
         np.testing.assert_array_equal(frozen[sample], rounded[sample])
-    for pack in forward_packs(actor, groups, 16):
-        actor.token_outputs(pack.hidden, pack.next_ids).sum().backward()
+    add_gradients(actor, groups, 16, torch.sum)
     assert {(tensor.dtype, tensor.grad.dtype) for tensor in actor.module.parameters()} == {(torch.float32,) * 2}
 
 

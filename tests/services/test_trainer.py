@@ -1,5 +1,9 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import making
 import plain
@@ -7,8 +11,9 @@ import tiny
 from rlhfuse.errors import JobError
 from rlhfuse_services.modeling.loading import load_policy
 from rlhfuse_services.modeling.models import TokenModel
-from rlhfuse_services.trainer.replicas import Replicas
-from rlhfuse_services.trainer.torch_backend import TorchBackend
+from rlhfuse_services.trainer import export
+from rlhfuse_services.trainer.ranks import Ranks
+from rlhfuse_services.trainer.trainer import Trainer
 from rlhfuse_services.weights import versioned
 
 
@@ -17,7 +22,7 @@ def start(path, device, **training):
         path, algorithm={"klCoefficient": 0}, training={"optimizer": "sgd", "learningRate": 0.1} | training
     )
     actor = versioned.Versioned("actor", load_policy(path, "", device, spec.sampling))
-    return TorchBackend(spec, actor, None, tiny.tokenizer(), Replicas(device, "127.0.0.1", 60)), actor
+    return Trainer(spec, Ranks(device), {"actor": actor}), actor
 
 
 def weights(actor):
@@ -29,7 +34,7 @@ def test_the_loss_is_a_mean_over_tokens_and_a_zero_gradient_costs_no_pass(actor_
     backend, actor = start(actor_path, device, microBatchTokens=budget, maxGradNorm=None)
     rows = []
     actor.model.module.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
-    group = making.group([making.sample([9], advantages=(-1,)), making.sample([5] * 9, advantages=(0,) * 9)])
+    group = making.group([making.sample([9], advantages=(-1,)), making.sample([5] * 9, 1, advantages=(0,) * 9)])
     totals = backend.accumulate([group])
     backend.apply(denominator=10, learning_rate_share=1)
 
@@ -84,12 +89,31 @@ def test_a_damaged_checkpoint_is_named(actor_path, device, tmp_path):
         backend.load_checkpoint(tmp_path)
 
 
+def exported(path, device, folder):
+    start(path, device)[0].save_checkpoint(folder / "checkpoint")
+    export.Exporter(making.spec(path), tiny.tokenizer()).export(folder / "checkpoint", folder / "out")
+    return folder / "out"
+
+
+def test_an_export_is_what_transformers_would_save(family_path, device, tmp_path):
+    out, original = exported(family_path, device, tmp_path), Path(family_path)
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (out, original)), atol=0, rtol=0)
+    assert json.loads((out / "config.json").read_text()) == json.loads((original / "config.json").read_text())
+
+
+def test_a_large_export_is_written_a_file_at_a_time(actor_path, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "_FILE_BYTES", 20_000)
+    out = exported(actor_path, device, tmp_path)
+    assert len(list(out.glob("*.safetensors"))) > 2
+    torch.testing.assert_close(plain.load(out).state_dict(), plain.load(actor_path).state_dict(), atol=0, rtol=0)
+
+
 def test_export_survives_a_generation_config_that_transformers_would_not_save(device, tmp_path):
     path = tiny.save(tmp_path / "actor")
     (tmp_path / "actor" / "generation_config.json").write_text(
         '{"do_sample": false, "temperature": 0.6, "eos_token_id": [1, 2]}'
     )
-    start(path, device)[0].export(tmp_path / "out")
+    exported(path, device, tmp_path)
     assert plain.load(tmp_path / "out").generation_config.eos_token_id == [1, 2]
 
 

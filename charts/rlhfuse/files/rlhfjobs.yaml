@@ -1197,31 +1197,83 @@ spec:
                         type: object
                         description: 'Kubernetes: laid over `spec.podTemplate` for these pods.'
                       replicas:
-                        description: Data-parallel trainers, each with a whole copy of the trained models.
+                        description: Trainer workers. Their ranks, divided by a model's pipeline and tensor parallelism,
+                          are its copies.
                         maximum: 1024
                         minimum: 1
                         type: integer
                         default: 1
+                      devicesPerReplica:
+                        description: Ranks of each worker, a process and a device each. On Kubernetes they share a pod.
+                        maximum: 16
+                        minimum: 1
+                        type: integer
+                        default: 1
                       backend:
-                        description: The back end that trains.
-                        type: string
                         enum:
                         - torch
-                        default: torch
+                        - megatron
+                        type: string
+                        description: 'The back end that trains. Default: `megatron` with tensor parallelism, else `torch`.'
                       pipelineParallel:
                         description: Pipeline stages of a model.
+                        maximum: 1024
+                        minimum: 1
                         type: integer
-                        enum:
-                        - 1
                         default: 1
                       tensorParallel:
-                        description: Ranks that share each matrix.
+                        description: Ranks that share each matrix (`megatron`).
+                        maximum: 1024
+                        minimum: 1
                         type: integer
-                        enum:
-                        - 1
                         default: 1
+                      critic:
+                        properties:
+                          pipelineParallel:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: "The critic's pipeline stages. Default: the actor's."
+                          tensorParallel:
+                            maximum: 1024
+                            minimum: 1
+                            type: integer
+                            description: "Ranks that share each of the critic's matrices. Default: the actor's."
+                        type: object
+                        description: "`ppo` only: the critic's own parallelism, on the same ranks."
+                      fullySharded:
+                        type: boolean
+                        description: 'Shard each layer over all ranks by FSDP2 (`torch`, no pipeline). Default: only where
+                          whole copies do not fit.'
                     type: object
                     description: The workers that update the weights.
+                    x-kubernetes-validations:
+                    - rule: self.replicas * self.devicesPerReplica <= 1024
+                      fieldPath: .devicesPerReplica
+                      message: gives more than 1,024 ranks
+                    - rule: self.replicas * self.devicesPerReplica % (self.pipelineParallel * self.tensorParallel) == 0
+                      fieldPath: .replicas
+                      message: the trainer's ranks are no multiple of pipelineParallel x tensorParallel
+                    - rule: '!has(self.critic) || self.replicas * self.devicesPerReplica % ((has(self.critic) && has(self.critic.pipelineParallel)
+                        ? self.critic.pipelineParallel : self.pipelineParallel) * (has(self.critic) && has(self.critic.tensorParallel)
+                        ? self.critic.tensorParallel : self.tensorParallel)) == 0'
+                      fieldPath: .critic
+                      message: the trainer's ranks are no multiple of pipelineParallel x tensorParallel
+                    - rule: 'self.tensorParallel % (has(self.critic) && has(self.critic.tensorParallel) ? self.critic.tensorParallel
+                        : self.tensorParallel) == 0 || (has(self.critic) && has(self.critic.tensorParallel) ? self.critic.tensorParallel
+                        : self.tensorParallel) % self.tensorParallel == 0'
+                      fieldPath: .critic.tensorParallel
+                      message: should divide the actor's, or be a multiple of it
+                    - rule: "!has(self.backend) || self.backend == 'megatron' || self.tensorParallel * (has(self.critic) &&
+                        has(self.critic.tensorParallel) ? self.critic.tensorParallel : self.tensorParallel) == 1"
+                      fieldPath: .backend
+                      message: only megatron has tensor parallelism
+                    - rule: "!has(self.fullySharded) || !self.fullySharded || (!has(self.backend) || self.backend == 'torch')
+                        && self.pipelineParallel * self.tensorParallel * (has(self.critic) && has(self.critic.pipelineParallel)
+                        ? self.critic.pipelineParallel : self.pipelineParallel) * (has(self.critic) && has(self.critic.tensorParallel)
+                        ? self.critic.tensorParallel : self.tensorParallel) == 1"
+                      fieldPath: .fullySharded
+                      message: is for the torch back end without pipeline stages
                     default: {}
                   healthDeadlineSeconds:
                     description: A worker that answers no health check for this long has failed.
@@ -1276,8 +1328,8 @@ spec:
                     type: boolean
                     default: true
                   intraStage:
-                    description: Interleave the actor's and the critic's pipelines. With one pipeline stage there is 
-                      nothing to interleave.
+                    description: 'Pipelines follow a searched schedule, with split backward passes. `false`: actor, then critic,
+                      in 1F1B order.'
                     type: boolean
                     default: true
                 type: object
@@ -1296,6 +1348,9 @@ spec:
               message: only ppo has a critic
             - rule: "!has(self.training.criticLearningRate) || self.algorithm.name == 'ppo'"
               fieldPath: .training.criticLearningRate
+              message: only ppo has a critic
+            - rule: "!has(self.workers.trainer.critic) || self.algorithm.name == 'ppo'"
+              fieldPath: .workers.trainer.critic
               message: only ppo has a critic
             - rule: '!has(self.models.reference) || self.algorithm.klCoefficient > 0.0'
               fieldPath: .models.reference

@@ -10,8 +10,10 @@ from ruamel.yaml import YAML
 
 from rlhfuse.data.rows import read_rows
 from rlhfuse.errors import UserError
-from rlhfuse.plan.layouts import Forecast, Forecaster, Layout, layouts_of
+from rlhfuse.plan.forecasts import Forecast, Forecaster
+from rlhfuse.plan.layouts import Layout, layouts_of
 from rlhfuse.plan.lengths import log_normal, prompt_lengths, reshaped
+from rlhfuse.plan.parallelism import worth_forecasting
 from rlhfuse.plan.recorded import profile, read_run
 from rlhfuse.planning.costs import Hardware
 from rlhfuse.planning.tuning import FIRST_RATIO
@@ -21,7 +23,8 @@ from rlhfuse.spec.loading import load_job
 from rlhfuse.spec.workers import MAX_REPLICAS
 
 MAX_PLANNED_SAMPLES = 1 << 15
-_HEADER = "trainer generation reward  ratio  step, s   idle  GB a worker"
+_CROWDED = 0.9  # of a worker's memory: scoring models may then be taking the room of its KV cache
+_HEADER = "trainer generation reward  ratio  step, s   idle  GB a worker  tensor x stages x copies"
 
 
 @dataclass(frozen=True)
@@ -49,18 +52,29 @@ def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> No
     forecaster, basis = _forecaster(manifest, overrides, spec, options)
     memory = forecaster.hardware.memory
     fused, unfused = (_with_fusion(spec, inter_stage=is_on) for is_on in (True, False))
-    workers = options.workers or sum(Layout.of(spec))
-    layouts = dict.fromkeys(layout for layout in [*layouts_of(workers), Layout.of(spec)] if sum(layout) == workers)
+    workers = options.workers or Layout.of(spec).devices
+    chosen = [
+        layout
+        for whole in layouts_of(workers, spec.fusion.shared_scoring)
+        for layout in worth_forecasting(whole, fused, forecaster)
+    ]
+    layouts = dict.fromkeys(layout for layout in [*chosen, Layout.of(spec)] if layout.devices == workers)
 
     def rank(forecast: Forecast) -> tuple[bool, float]:
         return forecast.memory > memory, forecast.prediction.step_seconds
 
+    def at_first_ratio(layout: Layout) -> Forecast:
+        forecast = forecaster.forecast(layout.applied_to(fused), FIRST_RATIO)
+        if layout.generation and layout.shares_scoring and forecast.memory > _CROWDED * memory:
+            return min(forecast, at_first_ratio(layout._replace(shares_scoring=False)), key=rank)
+        return forecast
+
     # Layouts are ranked at one ratio, and only the best and the manifest's are tuned.
-    ranked = sorted((forecaster.forecast(layout.applied_to(fused), FIRST_RATIO) for layout in layouts), key=rank)
+    ranked = sorted(map(at_first_ratio, layouts), key=rank)
     tuned = [
         forecaster.forecast(layout.applied_to(fused), None)
         for layout in dict.fromkeys([ranked[0].layout, Layout.of(spec)])
-        if layout in layouts
+        if layout.devices == workers
     ]
     best = min(tuned, key=rank)
     as_written = next((each for each in tuned if each.layout == Layout.of(spec)), None)
@@ -74,7 +88,8 @@ def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> No
     ]
     print(f"# Simulated, from {basis}.\n#{'':16}{_HEADER}")
     for name, forecast in rows:
-        print(f"# {name:15}{_row(forecast)}{'  does not fit' * (forecast.memory > memory)}")
+        verdict = "  does not fit" * (forecast.memory > memory)
+        print(f"# {name:15}{_row(forecast)}  {_parallelism(forecast, spec)}{verdict}")
     if best.memory > memory:
         least = min(forecast.memory for forecast in ranked)
         raise UserError(f"no layout fits: a worker has {memory / 1e9:.1f} GB, and needs {least / 1e9:.1f} GB or more")
@@ -82,6 +97,7 @@ def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> No
     migration = spec.fusion.migration.model_copy(update={"ratio": best.ratio})
     advised = _with_fusion(best.layout.applied_to(fused), migration=migration)
     yaml = YAML(typ="safe", pure=True)
+    yaml.width = 120
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(advised.model_dump(mode="json", include={"workers", "fusion"}, exclude_unset=True), sys.stdout)
 
@@ -109,6 +125,15 @@ def _forecaster(manifest: Path, overrides: Sequence[str], spec: JobSpec, options
 
 
 def _row(forecast: Forecast) -> str:
-    (trainer, generation, reward), ratio, prediction, memory = forecast
+    (trainer, generation, reward, *_), _, ratio, prediction, memory = forecast
     seconds = f"{prediction.step_seconds:.{2 if prediction.step_seconds < 10 else 1}f}"
     return f"{trainer:7}{generation:11}{reward:7}{ratio:7g}{seconds:>9}{prediction.idle_share:7.0%}{memory / 1e9:13.1f}"
+
+
+def _parallelism(forecast: Forecast, spec: JobSpec) -> str:
+    if forecast.is_fully_sharded:
+        return "fully sharded"
+    splits = {model: getattr(forecast.layout, model) for model in spec.trained}
+    return ", ".join(
+        f"{model} {s.tensor}x{s.stages}x{forecast.layout.trainer // s.ranks}" for model, s in splits.items()
+    )

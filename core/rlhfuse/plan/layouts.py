@@ -1,80 +1,77 @@
-"""Ways to share a number of workers among the roles, and what each is predicted to give."""
+"""Ways to share a number of devices among the roles, and a manifest's workers for each."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-from rlhfuse.planning.costs import Costs, Hardware
-from rlhfuse.planning.memory import Footprint, footprint
-from rlhfuse.planning.simulator import Prediction, simulate
-from rlhfuse.planning.sizes import JobSizes
-from rlhfuse.planning.topology import Role, plan_workers
-from rlhfuse.planning.tuning import quickest_ratio, steps_to_simulate
-from rlhfuse.planning.work import Part, Span
 from rlhfuse.spec.job import JobSpec
-from rlhfuse.spec.workers import Workers
+from rlhfuse.spec.workers import MAX_DEVICES_PER_REPLICA, Split, Workers
 
 _POD_FIELDS = ("resources", "podTemplate")
+_SPLIT_FIELDS = ("pipelineParallel", "tensorParallel")
+_GPUS = "nvidia.com/gpu"
 
 
 class Layout(NamedTuple):
     trainer: int
     generation: int
     reward: int
+    actor: Split = Split()
+    critic: Split = Split()
+    is_fully_sharded: bool = False
+    shares_scoring: bool = True
 
     @classmethod
     def of(cls, spec: JobSpec) -> "Layout":
-        return cls(*(getattr(spec.workers, role).replicas for role in cls._fields))
+        workers, trainer = spec.workers, spec.workers.trainer
+        counts = trainer.ranks, workers.generation.replicas, workers.reward.replicas
+        return cls(
+            *counts, trainer.actor_split, trainer.critic_split, bool(trainer.fully_sharded), spec.fusion.shared_scoring
+        )
+
+    @property
+    def devices(self) -> int:
+        return self.trainer + self.generation + self.reward
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
         """Other settings stay. A role that gets its first workers has the pods of the trainers that it ran in."""
         written = spec.workers.model_dump(exclude_unset=True)
-        pods = {name: value for name, value in written.get("trainer", {}).items() if name in _POD_FIELDS}
-        for role, count in self._asdict().items():
+        trainer = written.get("trainer", {})
+        pods = _with_gpus({name: value for name, value in trainer.items() if name in _POD_FIELDS}, 1)
+        for role, count in {"generation": self.generation, "reward": self.reward}.items():
             settings = ({} if getattr(spec.workers, role).replicas else pods) | written.get(role, {})
             kept = {name: value for name, value in settings.items() if count or name not in _POD_FIELDS}
             written[role] = kept | {"replicas": count}
-        return spec.model_copy(update={"workers": Workers.model_validate(written)})
+        written["trainer"] = self._trainer_from(trainer)
+        fusion = spec.fusion if self.shares_scoring else spec.fusion.model_copy(update={"shared_scoring": False})
+        return spec.model_copy(update={"workers": Workers.model_validate(written), "fusion": fusion})
+
+    def _trainer_from(self, written: dict[str, Any]) -> dict[str, Any]:
+        """Ranks that share matrices share a pod, as only there do they have the GPUs' own links."""
+        tensor, had = max(self.actor.tensor, self.critic.tensor), written.get("devicesPerReplica", 1)
+        per_replica = math.lcm(math.gcd(had, self.trainer), tensor)
+        per_replica = per_replica if per_replica <= MAX_DEVICES_PER_REPLICA else math.gcd(tensor, 8)
+        dropped = {*_SPLIT_FIELDS, "devicesPerReplica", "critic", *["fullySharded"] * bool(written.get("fullySharded"))}
+        settings = {name: value for name, value in written.items() if name not in dropped}
+        settings |= {"replicas": self.trainer // per_replica}
+        counts = {"devicesPerReplica": per_replica, **dict(zip(_SPLIT_FIELDS, self.actor, strict=True))}
+        settings |= {name: count for name, count in counts.items() if count > 1}
+        if self.critic != self.actor:
+            settings["critic"] = dict(zip(_SPLIT_FIELDS, self.critic, strict=True))
+        if tensor > 1:
+            settings["backend"] = "megatron"
+        if self.is_fully_sharded:
+            settings |= {"backend": "torch", "fullySharded": True}
+        return settings if per_replica == had else _with_gpus(settings, per_replica)
 
 
-def layouts_of(workers: int) -> list[Layout]:
+def _with_gpus(pods: dict[str, Any], count: int) -> dict[str, Any]:
+    if not pods.get("resources"):
+        return pods
+    kinds = pods["resources"].items()
+    return pods | {"resources": {k: own | {_GPUS: count} if own and _GPUS in own else own for k, own in kinds}}
+
+
+def layouts_of(workers: int, shares_scoring: bool) -> list[Layout]:
     generation = {0, *(max(1, workers * quarters // 4) for quarters in (1, 2, 3))}
     splits = ((g, r) for g in sorted(generation) for r in (0, max(1, workers // 8)))
-    return [Layout(workers - g - r, g, r) for g, r in splits if g + r < workers]
-
-
-class Forecast(NamedTuple):
-    layout: Layout
-    ratio: float
-    prediction: Prediction
-    memory: float
-    """The peak of the worker that needs most."""
-
-
-@dataclass(frozen=True)
-class Forecaster:
-    sizes: JobSizes
-    hardware: Hardware
-    spans: Sequence[Span]
-    steps: Sequence[Sequence[Part]]
-
-    def forecast(self, spec: JobSpec, ratio: float | None) -> Forecast:
-        """With no ratio, at the quickest."""
-        plans, steps = plan_workers(spec.workers), self.steps[-steps_to_simulate(spec) :]
-        generators = [plan.roles for plan in plans if Role.GENERATION in plan.roles]
-        prompt = fmean(part.prompt for step in steps for part in step)
-        groups = -(-spec.training.prompts_per_step // len(generators))
-        groups = min(groups, max(1, spec.workers.generation.max_batch_size // spec.algorithm.group_size))
-        cached = groups * (prompt + spec.algorithm.group_size * spec.sampling.max_new_tokens)
-
-        def held_by(roles: frozenset[Role]) -> Footprint:
-            return footprint(spec, self.sizes, self.hardware, roles, cached)
-
-        costs = Costs.estimated(self.sizes, self.hardware, held_by(generators[0]).cache_room).fitted(self.spans)
-        if ratio is None or not spec.can_migrate:
-            ratio, prediction = quickest_ratio(spec, costs, steps)
-        else:
-            prediction = simulate(spec, costs, steps, ratio)
-        memory = max(held_by(roles).peak for roles in {plan.roles for plan in plans})
-        return Forecast(Layout.of(spec), ratio, prediction, memory)
+    return [Layout(workers - g - r, g, r, shares_scoring=shares_scoring) for g, r in splits if g + r < workers]

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from rlhfuse.planning.sizes import JobSizes, Network
-from rlhfuse.planning.work import Activity, Span, Work
+from rlhfuse.planning.work import Activity, Phase, Span, Work
 
 MASTER_WEIGHT_BYTES = 4
 _SHARE_OF_PEAK_ARITHMETIC, _SHARE_OF_PEAK_BANDWIDTH = 0.5, 0.7
@@ -61,7 +61,10 @@ class Costs:
     cache_tokens: int
     """How many a generation worker has room for."""
     weight_bytes: int
-    overlaps_functions: bool = False
+    sizes: JobSizes
+    hardware: Hardware
+    includes_collectives: bool = False
+    """Tasks were measured in the layout that is planned, with what their ranks sum and gather."""
 
     @classmethod
     def estimated(cls, sizes: JobSizes, hardware: Hardware, cache_bytes: float) -> Self:
@@ -80,26 +83,40 @@ class Costs:
             Activity.PREFILL: passes(1, replace(sizes.actor, has_logits=False)),
             Activity.DECODE: passes(1, sizes.actor)._replace(per_attended=token_bytes / bandwidth),
             Activity.SCORE: passes(1, *sizes.scoring),
-            Activity.GRADIENT: passes(3, *sizes.trained),
+            Activity.GRADIENT: passes(3, *sizes.trained.values()),
             Activity.REDUCE: Rate(_CALL_SECONDS, 2 / hardware.link_rate),
             Activity.OPTIMIZE: Rate(_CALL_SECONDS, _ADAM_PASSES / bandwidth),
             Activity.WEIGHTS: stream,
             Activity.CACHE: stream,
             Activity.FUNCTIONS: Rate(_CALL_SECONDS, _CALL_SECONDS / 10),
         }
-        weight_bytes = MASTER_WEIGHT_BYTES * sum(network.parameters for network in sizes.trained)
-        return cls(rates, token_bytes, int(cache_bytes // token_bytes), weight_bytes, hardware.overlaps_functions)
+        for model, network in sizes.trained.items():
+            once, twice = (passes(count, replace(network, has_logits=False)) for count in (1, 2))
+            head = network.size.embeddings if network.has_logits else network.size.hidden
+            rates |= {
+                Phase.FORWARD.of(model): once,
+                Phase.LOSS.of(model): Rate(_CALL_SECONDS, 6 * head / arithmetic),
+                Phase.BACKWARD.of(model): twice,
+                Phase.INPUT_GRADIENT.of(model): once._replace(per_attended=twice.per_attended),
+                Phase.WEIGHT_GRADIENT.of(model): once._replace(per_attended=0),
+            }
+        weight_bytes = MASTER_WEIGHT_BYTES * sum(network.parameters for network in sizes.trained.values())
+        return cls(rates, token_bytes, int(cache_bytes // token_bytes), weight_bytes, sizes, hardware)
 
     def fitted(self, spans: Iterable[Span], otherwise: "Costs | None" = None) -> Self:
-        """An activity with no spans keeps its rate, but a link that is slow for one kind of transfer is for all."""
+        """An activity with no spans keeps its rate, but all transfers slow down together, as do all gradients."""
         by_activity: dict[Activity, list[Span]] = {}
         for span in spans:
             by_activity.setdefault(span.activity, []).append(span)
-        rates = {activity: self.rates[activity].fitted(measured) for activity, measured in by_activity.items()}
+        rates = {activity: self.rates[activity].fitted(own) for activity, own in by_activity.items()}
         transfers = (Activity.WEIGHTS, Activity.CACHE, Activity.REDUCE)
         if known := next((activity for activity in transfers if activity in rates), None):
             slowdown = max(1, rates[known].per_unit / self.rates[known].per_unit)
             rates = {a: self.rates[a]._replace(per_unit=self.rates[a].per_unit * slowdown) for a in transfers} | rates
+        gradients = [Activity.GRADIENT, *(phase.of(model) for model in self.sizes.trained for phase in Phase)]
+        if measured := [span for activity in gradients for span in by_activity.get(activity, ())]:
+            slowdown = sum(s.seconds for s in measured) / sum(self.seconds(s.activity, s.work) for s in measured)
+            rates = {a: Rate(*(slowdown * term for term in self.rates[a])) for a in gradients} | rates
         return replace(self, rates={**(otherwise or self).rates, **rates})
 
     def seconds(self, activity: Activity, work: Work) -> float:

@@ -51,6 +51,8 @@ class Flow:
         }
         self._scoring = [kind for kind in (Activity.SCORE, Activity.FUNCTIONS) if self._able[kind]]
         self._waiting: dict[Activity, dict[int, Part]] = {activity: {} for activity in self._able}
+        # Of the groups that wait for scores. They are marked as samples finish, so that no event looks at them all.
+        self._whole, self._heavy = set[int](), set[int]()
 
         size, longest = spec.algorithm.group_size, spec.sampling.max_new_tokens
         shares = balance(list(prompts), lambda group: prompts[group] + longest, len(generators))
@@ -84,6 +86,9 @@ class Flow:
             pool = self._waiting[Activity.SCORE]
             earlier = pool[group].lengths if group in pool else {}
             pool[group] = Part(group, self._prompts[group], {**earlier, member: length})
+            if self._is_whole(group):
+                self._whole.add(group)
+            (self._heavy.add if self._outweighs_its_prompt(pool[group]) else self._heavy.discard)(group)
 
     def due_moves(self, ratio: float) -> list[Move]:
         """Once a round at most. A source takes no task until it is `released`."""
@@ -136,7 +141,7 @@ class Flow:
     def _function_calls(self) -> Iterator[Task]:
         """These need no device, so a worker makes them while it decodes."""
         pool, workers = self._waiting[Activity.FUNCTIONS], self._able[Activity.FUNCTIONS]
-        most = _MOST_OVERLAPPING_CALLS if self._costs.overlaps_functions else 1
+        most = _MOST_OVERLAPPING_CALLS if self._costs.hardware.overlaps_functions else 1
         if not pool or self._calls.total() == most * len(workers):
             return
         ready = sorted(pool)
@@ -148,16 +153,16 @@ class Flow:
 
     def _device_tasks(self, now: float) -> Iterator[Task]:
         """Scores that complete a group come first, as they release its gradient. Other scores fill spare time."""
-        yield from self._hand_out(Activity.SCORE, lambda part: self._is_whole(part.group), now)
-        yield from self._hand_out(Activity.GRADIENT, lambda _: True, now)
-        yield from self._hand_out(Activity.SCORE, self._outweighs_its_prompt, now)
+        yield from self._hand_out(Activity.SCORE, self._whole, now)
+        yield from self._hand_out(Activity.GRADIENT, self._waiting[Activity.GRADIENT], now)
+        yield from self._hand_out(Activity.SCORE, self._heavy, now)
 
-    def _hand_out(self, activity: Activity, is_ready: Callable[[Part], bool], now: float) -> Iterator[Task]:
+    def _hand_out(self, activity: Activity, groups: Collection[int], now: float) -> Iterator[Task]:
         pool, able, rate = self._waiting[activity], self._able[activity], self._costs.rates[activity]
-        if not pool:
+        if not groups:
             return
         free = [worker for worker in able if worker not in self._held and worker not in self._busy_until]
-        ready = {group: part for group, part in pool.items() if is_ready(part)} if free else {}
+        ready = {group: pool[group] for group in sorted(groups)} if free else {}
         if not ready:
             return
         # Work that is still on its way counts too, so that a worker takes its share of all of it in one task.
@@ -172,6 +177,8 @@ class Flow:
                 waits = (max(0, self._busy_until.get(other, now) - now - rate.per_call) for other in able)
                 parts = take(ready, level(seconds, waits), rate, may_split=not self.unfinished)
                 seconds -= rate.seconds(Work.total(part.work for part in parts))
+                for marked in (self._whole, self._heavy) if activity is Activity.SCORE else ():
+                    marked -= {part.group for part in parts} - ready.keys()
                 yield self._start(Task(worker, activity, parts), now)
         pool.update(ready)
 

@@ -12,10 +12,10 @@ from rlhfuse.planning.batching import update_members
 from rlhfuse.planning.costs import Costs
 from rlhfuse.planning.flow import Flow, Task
 from rlhfuse.planning.migration import Move, mechanism_for, transfer_of
-from rlhfuse.planning.shares import share_out
 from rlhfuse.planning.simulated_engine import SimulatedEngine
-from rlhfuse.planning.topology import plan_workers
-from rlhfuse.planning.work import Activity, Part, Work, one_pass
+from rlhfuse.planning.simulated_updates import Updates, simulate_updates
+from rlhfuse.planning.topology import copies_to_refresh, plan_workers
+from rlhfuse.planning.work import Activity, Part, Work
 from rlhfuse.spec.job import JobSpec
 
 
@@ -30,16 +30,26 @@ class Prediction(NamedTuple):
 
 def simulate(spec: JobSpec, costs: Costs, steps: Sequence[Sequence[Part]], ratio: float) -> Prediction:
     """The mean over steps, each given as its groups' lengths."""
-    predictions = [_Step(spec, costs, groups, ratio).run() for groups in steps]
-    return Prediction(*(sum(values) / len(steps) for values in zip(*predictions, strict=True)))
+    return simulation(spec, costs, steps)(ratio)
+
+
+def simulation(spec: JobSpec, costs: Costs, steps: Sequence[Sequence[Part]]) -> Callable[[float], Prediction]:
+    """For several ratios. The updates that follow generation are the same for all."""
+    steps = [[replace(part, group=index) for index, part in enumerate(groups)] for groups in steps]
+    updates = [simulate_updates(spec, costs, groups) for groups in steps]
+
+    def at(ratio: float) -> Prediction:
+        predictions = [_Step(spec, costs, groups, ratio).run(own) for groups, own in zip(steps, updates, strict=True)]
+        return Prediction(*(sum(values) / len(steps) for values in zip(*predictions, strict=True)))
+
+    return at
 
 
 class _Step:
     def __init__(self, spec: JobSpec, costs: Costs, groups: Sequence[Part], ratio: float) -> None:
         self._spec, self._costs, self._ratio = spec, costs, ratio * spec.fusion.inter_stage
-        self._groups = [replace(part, group=index) for index, part in enumerate(groups)]
-        self._updates = list(update_members(spec, step=1, groups=len(groups)))
-        self._early = self._updates[0] if spec.takes_early_gradients else {}
+        self._groups = groups
+        self._early = next(update_members(spec, step=1, groups=len(groups))) if spec.takes_early_gradients else {}
         self._flow = Flow(spec, costs, {part.group: part.prompt for part in self._groups}, self._on_scored)
         longest = max(part.prompt for part in groups) / spec.algorithm.group_size + spec.sampling.max_new_tokens
         slots = min(spec.workers.generation.max_batch_size, int(costs.cache_tokens // longest))
@@ -49,14 +59,15 @@ class _Step:
         self._now = self._generated_at = self._scored_at = self._busy_seconds = 0.0
         self._migrated = 0
 
-    def run(self) -> Prediction:
+    def run(self, updates: Updates) -> Prediction:
         unbegun = dict.fromkeys(range(self._spec.algorithm.group_size), 0)
         for worker, groups in self._flow.placement.items():
             self._submit(worker, [replace(self._groups[group], lengths=unbegun) for group in groups], False)
         while self._events:
             self._now, _, happen = heapq.heappop(self._events)
             happen()
-        self._train()
+        self._now += updates.seconds
+        self._busy_seconds += updates.busy_seconds
         self._sync()
         workers = len(plan_workers(self._spec.workers))
         busy = self._busy_seconds + sum(engine.busy_seconds for engine in self._engines.values())
@@ -113,23 +124,10 @@ class _Step:
         self._flow.complete(task)
         self._dispatch()
 
-    def _train(self) -> None:
-        costs, trainers = self._costs, self._spec.workers.trainer.replicas
-        weights = Work(1, costs.weight_bytes)
-        applying = costs.seconds(Activity.OPTIMIZE, weights) + (trainers > 1) * costs.seconds(Activity.REDUCE, weights)
-        for members in self._updates:
-            parts = [] if members is self._early else [self._groups[g].only(chosen) for g, chosen in members.items()]
-            seconds = [
-                costs.seconds(Activity.GRADIENT, one_pass(share)) for share in share_out(parts, trainers) if share
-            ]
-            self._busy_seconds += sum(seconds) + trainers * applying
-            self._now += max(seconds, default=0) + applying
-
     def _sync(self) -> None:
         """A trainer's link is shared by all who fetch from it."""
-        workers = self._spec.workers
-        receivers = workers.generation.replicas + bool(self._spec.critic) * workers.reward.replicas
+        receivers = sum(bool(copies_to_refresh(plan.roles, self._spec)) for plan in plan_workers(self._spec.workers))
         seconds = self._costs.seconds(Activity.WEIGHTS, Work(1, self._costs.weight_bytes))
-        seconds *= math.ceil(receivers / workers.trainer.replicas)
+        seconds *= math.ceil(receivers / self._spec.workers.trainer.ranks)
         self._busy_seconds += receivers * seconds
         self._now += seconds

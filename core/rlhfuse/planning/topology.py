@@ -33,8 +33,13 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class WorkerPlan:
+    """One process, with one device."""
+
     name: str
     roles: frozenset[Role]
+    replica: str
+    """The pod that it runs in."""
+    local_rank: int
 
 
 def plan_workers(workers: Workers) -> list[WorkerPlan]:
@@ -45,14 +50,28 @@ def plan_workers(workers: Workers) -> list[WorkerPlan]:
         Role.REWARD: workers.reward.replicas,
     }
     hosted = {role for role, count in replicas.items() if count == 0}
-    return [
-        WorkerPlan(f"{role}-{index}", frozenset({role, *hosted} if role is Role.TRAINER else {role}))
-        for role, count in replicas.items()
-        for index in range(count)
-    ]
+    plans = []
+    for role, count in replicas.items():
+        roles, ranks = frozenset({role, *hosted} if role is Role.TRAINER else {role}), ranks_per_replica(workers, role)
+        for replica in (f"{role}-{index}" for index in range(count)):
+            plans += [WorkerPlan(replica + f".{rank}" * (ranks > 1), roles, replica, rank) for rank in range(ranks)]
+    return plans
+
+
+def ranks_per_replica(workers: Workers, role: str) -> int:
+    return workers.trainer.devices_per_replica if role == Role.TRAINER else 1
 
 
 def runs_scoring_models(roles: Collection[Role], spec: JobSpec) -> bool:
     """The reference, the critic and reward models. Reward functions stay with the reward role, as do its secrets."""
     helps = Role.GENERATION in roles and spec.fusion.inter_stage and spec.fusion.shared_scoring
     return bool(spec.reference or spec.critic or spec.reward_models) and (Role.REWARD in roles or helps)
+
+
+def copies_to_refresh(roles: Collection[Role], spec: JobSpec) -> list[str]:
+    """The trained models of which a worker holds a whole copy that no trainer of its own updates."""
+    if Role.TRAINER in roles and spec.workers.trainer.shares_weights:
+        return []
+    return ["actor"] * (Role.GENERATION in roles) + ["critic"] * (
+        bool(spec.critic) and runs_scoring_models(roles, spec)
+    )

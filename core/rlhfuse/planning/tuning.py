@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rlhfuse.planning.costs import Costs
-from rlhfuse.planning.simulator import Prediction, simulate
+from rlhfuse.planning.simulator import Prediction, simulation
 from rlhfuse.planning.work import Part
 from rlhfuse.spec.job import JobSpec
 
@@ -21,9 +21,10 @@ def steps_to_simulate(spec: JobSpec) -> int:
 
 
 def quickest_ratio(spec: JobSpec, costs: Costs, steps: Sequence[Sequence[Part]]) -> tuple[float, Prediction]:
-    ratio, best = NEVER, simulate(spec, costs, steps, NEVER)
+    at = simulation(spec, costs, steps)
+    ratio, best = NEVER, at(NEVER)
     for candidate in _RATIOS if spec.can_migrate else ():
-        prediction = simulate(spec, costs, steps, candidate)
+        prediction = at(candidate)
         if prediction.step_seconds < best.step_seconds * (1 - _LEAST_GAIN):
             ratio, best = candidate, prediction
     return ratio, best

@@ -13,6 +13,17 @@ class Activity(StrEnum):
     SCORE = "score"
     """The reference, the critic and reward models."""
     GRADIENT = "gradient"
+    # Ranks that train in step record each task. Its work counts as the stage's share of the model's layers.
+    ACTOR_FORWARD = "actor forward"
+    ACTOR_LOSS = "actor loss"
+    ACTOR_BACKWARD = "actor backward"
+    ACTOR_INPUT_GRADIENT = "actor input gradient"
+    ACTOR_WEIGHT_GRADIENT = "actor weight gradient"
+    CRITIC_FORWARD = "critic forward"
+    CRITIC_LOSS = "critic loss"
+    CRITIC_BACKWARD = "critic backward"
+    CRITIC_INPUT_GRADIENT = "critic input gradient"
+    CRITIC_WEIGHT_GRADIENT = "critic weight gradient"
     REDUCE = "sum gradients"
     OPTIMIZE = "optimizer"
     WEIGHTS = "receive weights"
@@ -22,6 +33,20 @@ class Activity(StrEnum):
     @property
     def uses_device(self) -> bool:
         return self not in (Activity.CACHE, Activity.FUNCTIONS)
+
+
+class Phase(StrEnum):
+    """Of a micro-batch's way through a stage."""
+
+    FORWARD = "forward"
+    LOSS = "loss"
+    """The output layer, forward and backward."""
+    BACKWARD = "backward"
+    INPUT_GRADIENT = "input gradient"
+    WEIGHT_GRADIENT = "weight gradient"
+
+    def of(self, model: str) -> Activity:
+        return Activity(f"{model} {self}")
 
 
 class Work(NamedTuple):
@@ -38,6 +63,9 @@ class Work(NamedTuple):
     @classmethod
     def of_sequence(cls, length: int, after: int = 0) -> Self:
         return cls(0, length, length * (after + length / 2))
+
+    def scaled(self, factor: float) -> Self:
+        return type(self)(*(term * factor for term in self))
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,19 @@ class JobSpec(ClusterFields):
         return (self.models.critic or self.models.actor) if isinstance(self.algorithm, Ppo) else None
 
     @property
+    def trained(self) -> dict[str, Model]:
+        return {"actor": self.models.actor} | ({"critic": self.critic} if self.critic else {})
+
+    def with_trainer(self, **changes: Any) -> Self:
+        """The changes are not validated."""
+        workers = self.workers.model_copy(update={"trainer": self.workers.trainer.model_copy(update=changes)})
+        return self.model_copy(update={"workers": workers})
+
+    def path_field(self, role: str) -> str:
+        """Where the manifest names a language model."""
+        return f"spec.models.{role if getattr(self.models, role) else 'actor'}.path"
+
+    @property
     def reward_models(self) -> dict[int, ModelReward]:
         """By their place in `rewards`."""
         return {index: reward for index, reward in enumerate(self.rewards) if isinstance(reward, ModelReward)}
@@ -86,7 +99,7 @@ class JobSpec(ClusterFields):
 
     @property
     def can_migrate(self) -> bool:
-        return self.fusion.inter_stage and (self.workers.generation.replicas or self.workers.trainer.replicas) > 1
+        return self.fusion.inter_stage and (self.workers.generation.replicas or self.workers.trainer.ranks) > 1
 
     @property
     def takes_early_gradients(self) -> bool:
@@ -96,7 +109,8 @@ class JobSpec(ClusterFields):
         has_own_scale = isinstance(algorithm, Grpo) or not algorithm.normalize_advantages
         has_known_update = self.training.mini_batches == 1 or not self.dynamic_sampling
         is_exact = has_own_baseline and has_own_scale and has_known_update
-        return self.fusion.inter_stage and self.fusion.early_gradients and is_exact
+        is_wanted = self.fusion.inter_stage and self.fusion.early_gradients
+        return is_wanted and is_exact and not self.workers.trainer.is_in_step
 
     @property
     def dynamic_sampling(self) -> DynamicSampling | None:
@@ -118,6 +132,8 @@ class JobSpec(ClusterFields):
             raise Contradiction("models.critic", only_ppo)
         if self.training.critic_learning_rate is not None and not self.critic:
             raise Contradiction("training.criticLearningRate", only_ppo)
+        if self.workers.trainer.critic and not self.critic:
+            raise Contradiction("workers.trainer.critic", only_ppo)
         if self.models.reference and not self.reference:
             raise Contradiction("models.reference", "would not be used, as algorithm.klCoefficient is 0")
         return self

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlhfuse.cluster.kubectl import Object
 from rlhfuse.cluster.names import NEEDS_GPU_VARIABLE
-from rlhfuse.planning.topology import Role
+from rlhfuse.planning.topology import Role, plan_workers, ranks_per_replica
 from rlhfuse.spec.pods import Pods
 from rlhfuse_operator.children.gang import in_pod_group
 from rlhfuse_operator.children.processes import coordinator_process, resource_variable, worker_process
@@ -65,7 +65,8 @@ def _shape(job: Job, settings: Settings, role: str, output_path: str) -> Object:
     }
     if role != COORDINATOR:
         container["env"] += [{"name": NEEDS_GPU_VARIABLE, "value": "1"}] * has_gpu
-        process = worker_process(job, cpu_sharers=1 if has_gpu or cores else len(job.members) - 1)
+        ranks = ranks_per_replica(job.spec.workers, role)
+        process = worker_process(job, ranks, ranks if has_gpu or cores else len(plan_workers(job.spec.workers)))
     else:
         process = coordinator_process(job, output_path)
         container["resources"] = {} if amounts else {"requests": {"cpu": "100m", "memory": "256Mi"}}

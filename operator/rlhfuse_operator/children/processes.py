@@ -47,9 +47,10 @@ def coordinator_process(job: Job, output_path: str) -> Object:
     return merged
 
 
-def worker_process(job: Job, cpu_sharers: int) -> Object:
+def worker_process(job: Job, ranks: int, cpu_sharers: int) -> Object:
     arguments = ["--host=$(POD_IP)", f"--port={WORKER_PORT}", f"--local-count={cpu_sharers}"]
-    pod = for_main_container(command=[*_PYTHON, "rlhfuse_services.worker", *arguments])
+    module = ["rlhfuse_services.worker.replica", f"--ranks={ranks}"] if ranks > 1 else ["rlhfuse_services.worker"]
+    pod = for_main_container(command=[*_PYTHON, *module, *arguments])
     merged: Object = overlay(_process(job, "grpc", WORKER_PORT), pod)
     return merged
 

@@ -5,7 +5,7 @@ from rlhfuse.spec.algorithm import Grpo, Ppo, Reinforce, Rloo
 from rlhfuse.spec.job import MAX_SAMPLES_PER_STEP, JobSpec
 from rlhfuse.spec.pods import MAIN_CONTAINER, Container
 from rlhfuse.spec.rewards import PythonReward
-from rlhfuse.spec.workers import GenerationWorkers, RewardWorkers
+from rlhfuse.spec.workers import MAX_REPLICAS, GenerationWorkers, RewardWorkers, TrainerWorkers
 
 _FREE_TO_CHANGE = (
     "suspend",
@@ -27,6 +27,36 @@ def _group_size() -> str:
     return f"(has(self.algorithm.groupSize) ? self.algorithm.groupSize : {sizes}[self.algorithm.name])"
 
 
+def _trainer_rules() -> list[Object]:
+    ranks, stages, tensor = "self.replicas * self.devicesPerReplica", "self.pipelineParallel", "self.tensorParallel"
+    critic_stages, critic_tensor = (
+        f"(has(self.critic) && has(self.critic.{name}) ? self.critic.{name} : self.{name})"
+        for name in ("pipelineParallel", "tensorParallel")
+    )
+    no_multiple = "the trainer's ranks are no multiple of pipelineParallel x tensorParallel"
+    return [
+        rule("devicesPerReplica", f"{ranks} <= {MAX_REPLICAS}", f"gives more than {MAX_REPLICAS:,} ranks"),
+        rule("replicas", f"{ranks} % ({stages} * {tensor}) == 0", no_multiple),
+        rule("critic", f"!has(self.critic) || {ranks} % ({critic_stages} * {critic_tensor}) == 0", no_multiple),
+        rule(
+            "critic.tensorParallel",
+            f"{tensor} % {critic_tensor} == 0 || {critic_tensor} % {tensor} == 0",
+            "should divide the actor's, or be a multiple of it",
+        ),
+        rule(
+            "backend",
+            f"!has(self.backend) || self.backend == 'megatron' || {tensor} * {critic_tensor} == 1",
+            "only megatron has tensor parallelism",
+        ),
+        rule(
+            "fullySharded",
+            "!has(self.fullySharded) || !self.fullySharded || (!has(self.backend) || self.backend == 'torch') && "
+            f"{stages} * {tensor} * {critic_stages} * {critic_tensor} == 1",
+            "is for the torch back end without pipeline stages",
+        ),
+    ]
+
+
 _SAMPLES = f"self.training.promptsPerStep * {_group_size()}"
 _IS_PPO = "self.algorithm.name == 'ppo'"
 _IN_GROUPS = [rule("groupSize", "!has(self.groupSize) || self.groupSize >= 2", "should be 2 or more")]
@@ -42,6 +72,7 @@ _BY_SECTION = {
     Rloo: _IN_GROUPS,
     GenerationWorkers: _DEDICATED,
     RewardWorkers: _DEDICATED,
+    TrainerWorkers: _trainer_rules(),
     PythonReward: [
         rule(
             "function",
@@ -63,6 +94,7 @@ _BY_SECTION = {
             f"!has(self.training.criticLearningRate) || {_IS_PPO}",
             "only ppo has a critic",
         ),
+        rule("workers.trainer.critic", f"!has(self.workers.trainer.critic) || {_IS_PPO}", "only ppo has a critic"),
         rule(
             "models.reference",
             "!has(self.models.reference) || self.algorithm.klCoefficient > 0.0",

@@ -8,48 +8,32 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import rlhfuse_proto.v1.samples_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
-class Rendezvous(google.protobuf.message.Message):
+class Assignment(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    PORT_FIELD_NUMBER: builtins.int
-    port: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    PROGRAM_JSON_FIELD_NUMBER: builtins.int
+    program_json: builtins.bytes
+    """for ranks that train in step; without one, the rank works alone"""
+    @property
+    def group(self) -> rlhfuse_proto.v1.samples_pb2.Group: ...
     def __init__(
         self,
         *,
-        port: builtins.int = ...,
+        group: rlhfuse_proto.v1.samples_pb2.Group | None = ...,
+        program_json: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["port", b"port"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["group", b"group", "item", b"item", "program_json", b"program_json"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "item", b"item", "program_json", b"program_json"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["group", "program_json"] | None: ...
 
-global___Rendezvous = Rendezvous
-
-@typing.final
-class JoinRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    HOST_FIELD_NUMBER: builtins.int
-    PORT_FIELD_NUMBER: builtins.int
-    RANK_FIELD_NUMBER: builtins.int
-    REPLICAS_FIELD_NUMBER: builtins.int
-    host: builtins.str
-    port: builtins.int
-    rank: builtins.int
-    replicas: builtins.int
-    def __init__(
-        self,
-        *,
-        host: builtins.str = ...,
-        port: builtins.int = ...,
-        rank: builtins.int = ...,
-        replicas: builtins.int = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "port", b"port", "rank", b"rank", "replicas", b"replicas"]) -> None: ...
-
-global___JoinRequest = JoinRequest
+global___Assignment = Assignment
 
 @typing.final
 class LossTotals(google.protobuf.message.Message):
@@ -156,3 +140,21 @@ class Folder(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["path", b"path"]) -> None: ...
 
 global___Folder = Folder
+
+@typing.final
+class ExportRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINT_FIELD_NUMBER: builtins.int
+    DESTINATION_FIELD_NUMBER: builtins.int
+    checkpoint: builtins.str
+    destination: builtins.str
+    def __init__(
+        self,
+        *,
+        checkpoint: builtins.str = ...,
+        destination: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "destination", b"destination"]) -> None: ...
+
+global___ExportRequest = ExportRequest

@@ -4,7 +4,6 @@ import grpc
 import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
-from rlhfuse_proto.v1 import samples_pb2 as rlhfuse__proto_dot_v1_dot_samples__pb2
 from rlhfuse_proto.v1 import trainer_pb2 as rlhfuse__proto_dot_v1_dot_trainer__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
@@ -36,19 +35,9 @@ class TrainerStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.OpenRendezvous = channel.unary_unary(
-                '/rlhfuse.v1.Trainer/OpenRendezvous',
-                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
-                response_deserializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.Rendezvous.FromString,
-                _registered_method=True)
-        self.Join = channel.unary_unary(
-                '/rlhfuse.v1.Trainer/Join',
-                request_serializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.JoinRequest.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
-                _registered_method=True)
         self.Accumulate = channel.stream_unary(
                 '/rlhfuse.v1.Trainer/Accumulate',
-                request_serializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
+                request_serializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.Assignment.SerializeToString,
                 response_deserializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.LossTotals.FromString,
                 _registered_method=True)
         self.Apply = channel.unary_unary(
@@ -73,7 +62,7 @@ class TrainerStub(object):
                 _registered_method=True)
         self.Export = channel.unary_unary(
                 '/rlhfuse.v1.Trainer/Export',
-                request_serializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
+                request_serializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.ExportRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
 
@@ -81,28 +70,15 @@ class TrainerStub(object):
 class TrainerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
-    def OpenRendezvous(self, request, context):
-        """The first trainer opens the place where data-parallel replicas find each other; then all of them join.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def Join(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
     def Accumulate(self, request_iterator, context):
-        """Adds the samples' summed gradient to this replica's. No other replica takes part.
+        """Adds the samples' summed gradient to this rank's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Apply(self, request, context):
-        """Sums gradients over replicas, divides once, clips, and steps the optimizers.
+        """Sums gradients over ranks, divides once, clips, and steps the optimizers.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -116,7 +92,8 @@ class TrainerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SaveCheckpoint(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """All ranks save together, each its own part.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -136,19 +113,9 @@ class TrainerServicer(object):
 
 def add_TrainerServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'OpenRendezvous': grpc.unary_unary_rpc_method_handler(
-                    servicer.OpenRendezvous,
-                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
-                    response_serializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.Rendezvous.SerializeToString,
-            ),
-            'Join': grpc.unary_unary_rpc_method_handler(
-                    servicer.Join,
-                    request_deserializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.JoinRequest.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
-            ),
             'Accumulate': grpc.stream_unary_rpc_method_handler(
                     servicer.Accumulate,
-                    request_deserializer=rlhfuse__proto_dot_v1_dot_samples__pb2.Group.FromString,
+                    request_deserializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.Assignment.FromString,
                     response_serializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.LossTotals.SerializeToString,
             ),
             'Apply': grpc.unary_unary_rpc_method_handler(
@@ -173,7 +140,7 @@ def add_TrainerServicer_to_server(servicer, server):
             ),
             'Export': grpc.unary_unary_rpc_method_handler(
                     servicer.Export,
-                    request_deserializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.Folder.FromString,
+                    request_deserializer=rlhfuse__proto_dot_v1_dot_trainer__pb2.ExportRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
@@ -186,60 +153,6 @@ def add_TrainerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Trainer(object):
     """Missing associated documentation comment in .proto file."""
-
-    @staticmethod
-    def OpenRendezvous(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/rlhfuse.v1.Trainer/OpenRendezvous',
-            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
-            rlhfuse__proto_dot_v1_dot_trainer__pb2.Rendezvous.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Join(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/rlhfuse.v1.Trainer/Join',
-            rlhfuse__proto_dot_v1_dot_trainer__pb2.JoinRequest.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
 
     @staticmethod
     def Accumulate(request_iterator,
@@ -256,7 +169,7 @@ class Trainer(object):
             request_iterator,
             target,
             '/rlhfuse.v1.Trainer/Accumulate',
-            rlhfuse__proto_dot_v1_dot_samples__pb2.Group.SerializeToString,
+            rlhfuse__proto_dot_v1_dot_trainer__pb2.Assignment.SerializeToString,
             rlhfuse__proto_dot_v1_dot_trainer__pb2.LossTotals.FromString,
             options,
             channel_credentials,
@@ -391,7 +304,7 @@ class Trainer(object):
             request,
             target,
             '/rlhfuse.v1.Trainer/Export',
-            rlhfuse__proto_dot_v1_dot_trainer__pb2.Folder.SerializeToString,
+            rlhfuse__proto_dot_v1_dot_trainer__pb2.ExportRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

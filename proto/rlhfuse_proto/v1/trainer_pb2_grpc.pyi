@@ -8,7 +8,6 @@ import collections.abc
 import google.protobuf.empty_pb2
 import grpc
 import grpc.aio
-import rlhfuse_proto.v1.samples_pb2
 import rlhfuse_proto.v1.trainer_pb2
 import typing
 
@@ -21,28 +20,17 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class TrainerStub:
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
-    OpenRendezvous: grpc.UnaryUnaryMultiCallable[
-        google.protobuf.empty_pb2.Empty,
-        rlhfuse_proto.v1.trainer_pb2.Rendezvous,
-    ]
-    """The first trainer opens the place where data-parallel replicas find each other; then all of them join."""
-
-    Join: grpc.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.trainer_pb2.JoinRequest,
-        google.protobuf.empty_pb2.Empty,
-    ]
-
     Accumulate: grpc.StreamUnaryMultiCallable[
-        rlhfuse_proto.v1.samples_pb2.Group,
+        rlhfuse_proto.v1.trainer_pb2.Assignment,
         rlhfuse_proto.v1.trainer_pb2.LossTotals,
     ]
-    """Adds the samples' summed gradient to this replica's. No other replica takes part."""
+    """Adds the samples' summed gradient to this rank's."""
 
     Apply: grpc.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.trainer_pb2.ApplyRequest,
         rlhfuse_proto.v1.trainer_pb2.ApplyResponse,
     ]
-    """Sums gradients over replicas, divides once, clips, and steps the optimizers."""
+    """Sums gradients over ranks, divides once, clips, and steps the optimizers."""
 
     Publish: grpc.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.trainer_pb2.PublishRequest,
@@ -54,6 +42,7 @@ class TrainerStub:
         rlhfuse_proto.v1.trainer_pb2.Folder,
         google.protobuf.empty_pb2.Empty,
     ]
+    """All ranks save together, each its own part."""
 
     LoadCheckpoint: grpc.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.trainer_pb2.Folder,
@@ -61,33 +50,22 @@ class TrainerStub:
     ]
 
     Export: grpc.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.trainer_pb2.Folder,
+        rlhfuse_proto.v1.trainer_pb2.ExportRequest,
         google.protobuf.empty_pb2.Empty,
     ]
 
 class TrainerAsyncStub:
-    OpenRendezvous: grpc.aio.UnaryUnaryMultiCallable[
-        google.protobuf.empty_pb2.Empty,
-        rlhfuse_proto.v1.trainer_pb2.Rendezvous,
-    ]
-    """The first trainer opens the place where data-parallel replicas find each other; then all of them join."""
-
-    Join: grpc.aio.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.trainer_pb2.JoinRequest,
-        google.protobuf.empty_pb2.Empty,
-    ]
-
     Accumulate: grpc.aio.StreamUnaryMultiCallable[
-        rlhfuse_proto.v1.samples_pb2.Group,
+        rlhfuse_proto.v1.trainer_pb2.Assignment,
         rlhfuse_proto.v1.trainer_pb2.LossTotals,
     ]
-    """Adds the samples' summed gradient to this replica's. No other replica takes part."""
+    """Adds the samples' summed gradient to this rank's."""
 
     Apply: grpc.aio.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.trainer_pb2.ApplyRequest,
         rlhfuse_proto.v1.trainer_pb2.ApplyResponse,
     ]
-    """Sums gradients over replicas, divides once, clips, and steps the optimizers."""
+    """Sums gradients over ranks, divides once, clips, and steps the optimizers."""
 
     Publish: grpc.aio.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.trainer_pb2.PublishRequest,
@@ -99,6 +77,7 @@ class TrainerAsyncStub:
         rlhfuse_proto.v1.trainer_pb2.Folder,
         google.protobuf.empty_pb2.Empty,
     ]
+    """All ranks save together, each its own part."""
 
     LoadCheckpoint: grpc.aio.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.trainer_pb2.Folder,
@@ -106,33 +85,18 @@ class TrainerAsyncStub:
     ]
 
     Export: grpc.aio.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.trainer_pb2.Folder,
+        rlhfuse_proto.v1.trainer_pb2.ExportRequest,
         google.protobuf.empty_pb2.Empty,
     ]
 
 class TrainerServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
-    def OpenRendezvous(
-        self,
-        request: google.protobuf.empty_pb2.Empty,
-        context: _ServicerContext,
-    ) -> typing.Union[rlhfuse_proto.v1.trainer_pb2.Rendezvous, collections.abc.Awaitable[rlhfuse_proto.v1.trainer_pb2.Rendezvous]]:
-        """The first trainer opens the place where data-parallel replicas find each other; then all of them join."""
-
-    @abc.abstractmethod
-    def Join(
-        self,
-        request: rlhfuse_proto.v1.trainer_pb2.JoinRequest,
-        context: _ServicerContext,
-    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]: ...
-
-    @abc.abstractmethod
     def Accumulate(
         self,
-        request_iterator: _MaybeAsyncIterator[rlhfuse_proto.v1.samples_pb2.Group],
+        request_iterator: _MaybeAsyncIterator[rlhfuse_proto.v1.trainer_pb2.Assignment],
         context: _ServicerContext,
     ) -> typing.Union[rlhfuse_proto.v1.trainer_pb2.LossTotals, collections.abc.Awaitable[rlhfuse_proto.v1.trainer_pb2.LossTotals]]:
-        """Adds the samples' summed gradient to this replica's. No other replica takes part."""
+        """Adds the samples' summed gradient to this rank's."""
 
     @abc.abstractmethod
     def Apply(
@@ -140,7 +104,7 @@ class TrainerServicer(metaclass=abc.ABCMeta):
         request: rlhfuse_proto.v1.trainer_pb2.ApplyRequest,
         context: _ServicerContext,
     ) -> typing.Union[rlhfuse_proto.v1.trainer_pb2.ApplyResponse, collections.abc.Awaitable[rlhfuse_proto.v1.trainer_pb2.ApplyResponse]]:
-        """Sums gradients over replicas, divides once, clips, and steps the optimizers."""
+        """Sums gradients over ranks, divides once, clips, and steps the optimizers."""
 
     @abc.abstractmethod
     def Publish(
@@ -155,7 +119,8 @@ class TrainerServicer(metaclass=abc.ABCMeta):
         self,
         request: rlhfuse_proto.v1.trainer_pb2.Folder,
         context: _ServicerContext,
-    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]: ...
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """All ranks save together, each its own part."""
 
     @abc.abstractmethod
     def LoadCheckpoint(
@@ -167,7 +132,7 @@ class TrainerServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Export(
         self,
-        request: rlhfuse_proto.v1.trainer_pb2.Folder,
+        request: rlhfuse_proto.v1.trainer_pb2.ExportRequest,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]: ...
 

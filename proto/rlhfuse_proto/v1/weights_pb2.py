@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erlhfuse_proto/v1/weights.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\".\n\x0bPullRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\".\n\x0c\x46\x65tchRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\"9\n\x0bWeightChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x32\x80\x01\n\x07Weights\x12\x37\n\x04Pull\x12\x17.rlhfuse.v1.PullRequest\x1a\x16.google.protobuf.Empty\x12<\n\x05\x46\x65tch\x12\x18.rlhfuse.v1.FetchRequest\x1a\x17.rlhfuse.v1.WeightChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erlhfuse_proto/v1/weights.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\">\n\x0bPullRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0f\n\x07sources\x18\x03 \x03(\t\".\n\x0c\x46\x65tchRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\"W\n\x0bWeightChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\x04\x12\x0e\n\x06\x63olumn\x18\x03 \x01(\x04\x12\x0f\n\x07\x63olumns\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x32\x80\x01\n\x07Weights\x12\x37\n\x04Pull\x12\x17.rlhfuse.v1.PullRequest\x1a\x16.google.protobuf.Empty\x12<\n\x05\x46\x65tch\x12\x18.rlhfuse.v1.FetchRequest\x1a\x17.rlhfuse.v1.WeightChunk0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +33,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rlhfuse_proto.v1.weights_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PULLREQUEST']._serialized_start=75
-  _globals['_PULLREQUEST']._serialized_end=121
-  _globals['_FETCHREQUEST']._serialized_start=123
-  _globals['_FETCHREQUEST']._serialized_end=169
-  _globals['_WEIGHTCHUNK']._serialized_start=171
-  _globals['_WEIGHTCHUNK']._serialized_end=228
-  _globals['_WEIGHTS']._serialized_start=231
-  _globals['_WEIGHTS']._serialized_end=359
+  _globals['_PULLREQUEST']._serialized_end=137
+  _globals['_FETCHREQUEST']._serialized_start=139
+  _globals['_FETCHREQUEST']._serialized_end=185
+  _globals['_WEIGHTCHUNK']._serialized_start=187
+  _globals['_WEIGHTCHUNK']._serialized_end=274
+  _globals['_WEIGHTS']._serialized_start=277
+  _globals['_WEIGHTS']._serialized_end=405
 # @@protoc_insertion_point(module_scope)

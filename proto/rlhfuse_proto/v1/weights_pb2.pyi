@@ -4,7 +4,9 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
 
@@ -14,17 +16,23 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class PullRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SOURCE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
-    source: builtins.str
+    SOURCES_FIELD_NUMBER: builtins.int
+    model: builtins.str
     version: builtins.int
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """ranks that hold the model between them; an empty address is this worker"""
+
     def __init__(
         self,
         *,
-        source: builtins.str = ...,
+        model: builtins.str = ...,
         version: builtins.int = ...,
+        sources: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["source", b"source", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "sources", b"sources", "version", b"version"]) -> None: ...
 
 global___PullRequest = PullRequest
 
@@ -48,23 +56,29 @@ global___FetchRequest = FetchRequest
 
 @typing.final
 class WeightChunk(google.protobuf.message.Message):
-    """The next float32 elements of a flattened parameter."""
+    """A float32 block of a tensor of the transformers model. A vector counts as one column."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
-    OFFSET_FIELD_NUMBER: builtins.int
+    ROW_FIELD_NUMBER: builtins.int
+    COLUMN_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     name: builtins.str
-    offset: builtins.int
+    row: builtins.int
+    column: builtins.int
+    columns: builtins.int
     data: builtins.bytes
     def __init__(
         self,
         *,
         name: builtins.str = ...,
-        offset: builtins.int = ...,
+        row: builtins.int = ...,
+        column: builtins.int = ...,
+        columns: builtins.int = ...,
         data: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["column", b"column", "columns", b"columns", "data", b"data", "name", b"name", "row", b"row"]) -> None: ...
 
 global___WeightChunk = WeightChunk

@@ -53,7 +53,7 @@ class WeightsServicer(object):
     """
 
     def Pull(self, request, context):
-        """Brings every trained model that this worker runs to the version, by calling Fetch on the source.
+        """Brings this worker's copy of a trained model to the version, by calling Fetch on each source.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

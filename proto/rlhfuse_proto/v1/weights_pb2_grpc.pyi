@@ -26,7 +26,7 @@ class WeightsStub:
         rlhfuse_proto.v1.weights_pb2.PullRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Brings every trained model that this worker runs to the version, by calling Fetch on the source."""
+    """Brings this worker's copy of a trained model to the version, by calling Fetch on each source."""
 
     Fetch: grpc.UnaryStreamMultiCallable[
         rlhfuse_proto.v1.weights_pb2.FetchRequest,
@@ -40,7 +40,7 @@ class WeightsAsyncStub:
         rlhfuse_proto.v1.weights_pb2.PullRequest,
         google.protobuf.empty_pb2.Empty,
     ]
-    """Brings every trained model that this worker runs to the version, by calling Fetch on the source."""
+    """Brings this worker's copy of a trained model to the version, by calling Fetch on each source."""
 
     Fetch: grpc.aio.UnaryStreamMultiCallable[
         rlhfuse_proto.v1.weights_pb2.FetchRequest,
@@ -56,7 +56,7 @@ class WeightsServicer(metaclass=abc.ABCMeta):
         request: rlhfuse_proto.v1.weights_pb2.PullRequest,
         context: _ServicerContext,
     ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
-        """Brings every trained model that this worker runs to the version, by calling Fetch on the source."""
+        """Brings this worker's copy of a trained model to the version, by calling Fetch on each source."""
 
     @abc.abstractmethod
     def Fetch(

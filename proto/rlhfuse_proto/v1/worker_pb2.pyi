@@ -13,13 +13,61 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class PrepareRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPENS_RENDEZVOUS_FIELD_NUMBER: builtins.int
+    opens_rendezvous: builtins.bool
+    def __init__(
+        self,
+        *,
+        opens_rendezvous: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["opens_rendezvous", b"opens_rendezvous"]) -> None: ...
+
+global___PrepareRequest = PrepareRequest
+
+@typing.final
+class PrepareResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    ELEMENT_BYTES_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_PORT_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    memory_bytes: builtins.int
+    """that are free before it loads anything"""
+    element_bytes: builtins.int
+    """of the type that it computes in"""
+    rendezvous_port: builtins.int
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        memory_bytes: builtins.int = ...,
+        element_bytes: builtins.int = ...,
+        rendezvous_port: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "element_bytes", b"element_bytes", "memory_bytes", b"memory_bytes", "rendezvous_port", b"rendezvous_port"]) -> None: ...
+
+global___PrepareResponse = PrepareResponse
+
+@typing.final
 class StartRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SPEC_JSON_FIELD_NUMBER: builtins.int
     ROLES_FIELD_NUMBER: builtins.int
     DATA_COLUMNS_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_HOST_FIELD_NUMBER: builtins.int
+    RENDEZVOUS_PORT_FIELD_NUMBER: builtins.int
     spec_json: builtins.str
+    rank: builtins.int
+    """of a trainer"""
+    rendezvous_host: builtins.str
+    rendezvous_port: builtins.int
     @property
     def roles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -30,8 +78,11 @@ class StartRequest(google.protobuf.message.Message):
         spec_json: builtins.str = ...,
         roles: collections.abc.Iterable[builtins.str] | None = ...,
         data_columns: collections.abc.Iterable[builtins.str] | None = ...,
+        rank: builtins.int = ...,
+        rendezvous_host: builtins.str = ...,
+        rendezvous_port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data_columns", b"data_columns", "roles", b"roles", "spec_json", b"spec_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data_columns", b"data_columns", "rank", b"rank", "rendezvous_host", b"rendezvous_host", "rendezvous_port", b"rendezvous_port", "roles", b"roles", "spec_json", b"spec_json"]) -> None: ...
 
 global___StartRequest = StartRequest
 
@@ -56,20 +107,12 @@ class StartResponse(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     CONTEXT_WINDOW_FIELD_NUMBER: builtins.int
-    DEVICE_FIELD_NUMBER: builtins.int
     MODEL_FINGERPRINTS_FIELD_NUMBER: builtins.int
-    MEMORY_BYTES_FIELD_NUMBER: builtins.int
     FREE_BYTES_FIELD_NUMBER: builtins.int
-    ELEMENT_BYTES_FIELD_NUMBER: builtins.int
     HAS_ASYNC_FUNCTION_FIELD_NUMBER: builtins.int
     context_window: builtins.int
     """the smallest among this worker's language models; 0 if it has none"""
-    device: builtins.str
-    memory_bytes: builtins.int
-    """that were free before it loaded anything"""
     free_bytes: builtins.int
-    element_bytes: builtins.int
-    """of the type that it computes in"""
     has_async_function: builtins.bool
     @property
     def model_fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -79,14 +122,11 @@ class StartResponse(google.protobuf.message.Message):
         self,
         *,
         context_window: builtins.int = ...,
-        device: builtins.str = ...,
         model_fingerprints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        memory_bytes: builtins.int = ...,
         free_bytes: builtins.int = ...,
-        element_bytes: builtins.int = ...,
         has_async_function: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "device", b"device", "element_bytes", b"element_bytes", "free_bytes", b"free_bytes", "has_async_function", b"has_async_function", "memory_bytes", b"memory_bytes", "model_fingerprints", b"model_fingerprints"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "free_bytes", b"free_bytes", "has_async_function", b"has_async_function", "model_fingerprints", b"model_fingerprints"]) -> None: ...
 
 global___StartResponse = StartResponse
 

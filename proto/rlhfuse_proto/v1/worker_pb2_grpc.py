@@ -36,6 +36,11 @@ class WorkerStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.Prepare = channel.unary_unary(
+                '/rlhfuse.v1.Worker/Prepare',
+                request_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareResponse.FromString,
+                _registered_method=True)
         self.Start = channel.unary_unary(
                 '/rlhfuse.v1.Worker/Start',
                 request_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.StartRequest.SerializeToString,
@@ -56,6 +61,13 @@ class WorkerStub(object):
 class WorkerServicer(object):
     """Every worker serves this and the standard health service. The others appear once it has started.
     """
+
+    def Prepare(self, request, context):
+        """Picks the worker's device. The first trainer also opens the place where the ranks find each other.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Start(self, request, context):
         """Loads the models for the given roles.
@@ -81,6 +93,11 @@ class WorkerServicer(object):
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Prepare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareRequest.FromString,
+                    response_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareResponse.SerializeToString,
+            ),
             'Start': grpc.unary_unary_rpc_method_handler(
                     servicer.Start,
                     request_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.StartRequest.FromString,
@@ -107,6 +124,33 @@ def add_WorkerServicer_to_server(servicer, server):
 class Worker(object):
     """Every worker serves this and the standard health service. The others appear once it has started.
     """
+
+    @staticmethod
+    def Prepare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rlhfuse.v1.Worker/Prepare',
+            rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareRequest.SerializeToString,
+            rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Start(request,

@@ -22,6 +22,12 @@ class WorkerStub:
     """Every worker serves this and the standard health service. The others appear once it has started."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    Prepare: grpc.UnaryUnaryMultiCallable[
+        rlhfuse_proto.v1.worker_pb2.PrepareRequest,
+        rlhfuse_proto.v1.worker_pb2.PrepareResponse,
+    ]
+    """Picks the worker's device. The first trainer also opens the place where the ranks find each other."""
+
     Start: grpc.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.worker_pb2.StartRequest,
         rlhfuse_proto.v1.worker_pb2.StartResponse,
@@ -43,6 +49,12 @@ class WorkerStub:
 class WorkerAsyncStub:
     """Every worker serves this and the standard health service. The others appear once it has started."""
 
+    Prepare: grpc.aio.UnaryUnaryMultiCallable[
+        rlhfuse_proto.v1.worker_pb2.PrepareRequest,
+        rlhfuse_proto.v1.worker_pb2.PrepareResponse,
+    ]
+    """Picks the worker's device. The first trainer also opens the place where the ranks find each other."""
+
     Start: grpc.aio.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.worker_pb2.StartRequest,
         rlhfuse_proto.v1.worker_pb2.StartResponse,
@@ -63,6 +75,14 @@ class WorkerAsyncStub:
 
 class WorkerServicer(metaclass=abc.ABCMeta):
     """Every worker serves this and the standard health service. The others appear once it has started."""
+
+    @abc.abstractmethod
+    def Prepare(
+        self,
+        request: rlhfuse_proto.v1.worker_pb2.PrepareRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rlhfuse_proto.v1.worker_pb2.PrepareResponse, collections.abc.Awaitable[rlhfuse_proto.v1.worker_pb2.PrepareResponse]]:
+        """Picks the worker's device. The first trainer also opens the place where the ranks find each other."""
 
     @abc.abstractmethod
     def Start(

@@ -6,6 +6,7 @@ from rlhfuse.data.rows import Row, column_names, read_rows
 from rlhfuse.destination import Destination
 from rlhfuse.errors import JobError, UserError
 from rlhfuse.planning.costs import Costs
+from rlhfuse.planning.memory import sharded_if_needed
 from rlhfuse.planning.sizes import JobSizes
 from rlhfuse.preflight import check_models
 from rlhfuse.spec.job import RLHFJob
@@ -16,6 +17,7 @@ from rlhfuse_services.coordinator.loop import TrainingLoop
 from rlhfuse_services.coordinator.progress import Progress
 from rlhfuse_services.coordinator.prompts import PromptFeed
 from rlhfuse_services.coordinator.run_folder import RunFolder
+from rlhfuse_services.coordinator.trainers import Trainers
 from rlhfuse_services.coordinator.tuner import Tuner
 
 
@@ -37,22 +39,25 @@ async def run_job(
 async def _train(
     job: RLHFJob, rows: Sequence[Row], sizes: JobSizes, folder: RunFolder, fleet: Fleet, progress: Progress
 ) -> None:
-    spec = job.spec
     checkpoints = Checkpoints(folder.place.checkpoints)
     position = checkpoints.latest()
     progress.say(f"{job.metadata.name}: loading models on {len(fleet.workers)} worker(s)")
-    started = await fleet.start(column_names(rows))
+    spec = sharded_if_needed(job.spec, sizes, await fleet.prepare())
+    if spec is not job.spec:
+        progress.say("Whole copies of the trained models would not fit, so the trainers shard them")
+    started = await fleet.start(spec, column_names(rows))
+    tuner = Tuner(spec, Costs.estimated(sizes, fleet.hardware, started.cache_bytes))
+    trainers = Trainers(spec, fleet, tuner, started.activation_bytes)
     prompts = await PromptFeed.prepare(spec, rows, started.window, fleet.encode, position.rows_taken, progress.say)
     kept = folder.begin_after(position.step, started.model_fingerprints)
     if position.step:
-        await fleet.load_checkpoint(checkpoints.folder(position.step), position.step)
+        await trainers.load_checkpoint(checkpoints.folder(position.step), position.step)
     start = f"resuming after step {position.step}" if position.step else "starting"
     progress.say(f"{spec.algorithm.name} on {', '.join(started.devices)}, {start}; writing to {folder.place.path}")
 
     progress.begin(kept[-1] if kept else None)
-    tuner = Tuner(spec, Costs.estimated(sizes, fleet.hardware, started.cache_bytes))
     with progress.live():
-        await TrainingLoop(spec, fleet, tuner, prompts, folder, checkpoints, progress).run(position)
+        await TrainingLoop(spec, fleet, trainers, tuner, prompts, folder, checkpoints, progress).run(position)
     with folder.exporting() as destination:
-        await fleet.export(destination)
+        await trainers.export(checkpoints.folder(checkpoints.latest().step), destination)
     progress.say(f"Done. The trained model is in {folder.place.model}")

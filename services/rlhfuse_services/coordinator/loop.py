@@ -14,8 +14,9 @@ from rlhfuse_services.coordinator.prompts import PromptFeed
 from rlhfuse_services.coordinator.rewards import is_kept
 from rlhfuse_services.coordinator.rollout import Rollout
 from rlhfuse_services.coordinator.run_folder import RunFolder
+from rlhfuse_services.coordinator.trainers import Trainers
 from rlhfuse_services.coordinator.tuner import Tuner
-from rlhfuse_services.coordinator.updates import plan_updates
+from rlhfuse_services.coordinator.updates import Outcome, plan_updates
 from rlhfuse_services.coordinator.vitals import Vitals
 from rlhfuse_services.samples import Group
 
@@ -24,6 +25,7 @@ from rlhfuse_services.samples import Group
 class TrainingLoop:
     spec: JobSpec
     fleet: Fleet
+    trainers: Trainers
     tuner: Tuner
     prompts: PromptFeed
     folder: RunFolder
@@ -41,10 +43,10 @@ class TrainingLoop:
             with metrics.timing("training"):
                 for number, update in enumerate(plan_updates(kept, spec, step)):
                     is_early = number == 0 and spec.takes_early_gradients
-                    losses = early_losses if is_early else await self.fleet.accumulate(update)
-                    metrics.add_update(update, await self.fleet.apply(update, losses, share_of_peak(training, step)))
+                    taken = Outcome(early_losses) if is_early else await self.trainers.accumulate(update)
+                    metrics.add_update(update, await self.trainers.apply(update, taken, share_of_peak(training, step)))
             with metrics.timing("sync"):
-                await self.fleet.publish(version=step)
+                await self.trainers.publish(version=step)
 
             trace = await self.fleet.take_trace(since=metrics.began)
             line = metrics.finish(sampled, trace, self.tuner.ratio)
@@ -54,7 +56,7 @@ class TrainingLoop:
             self.tuner.observe(trace.spans, [group.part for group in sampled[: training.prompts_per_step]])
             if step % training.checkpoint_every == 0 or step == training.steps:
                 with self.checkpoints.saving(Position(step=step, rows_taken=self.prompts.rows_taken)) as destination:
-                    await self.fleet.save_checkpoint(destination)
+                    await self.trainers.save_checkpoint(destination)
 
     async def _collect(self, step: int, metrics: StepMetrics) -> tuple[list[Group], list[Group], list[LossTotals]]:
         """All the groups that the step sampled, those that it trains on, and the losses of their early gradients."""

@@ -98,6 +98,9 @@ class StepMetrics:
             "skipped_updates": len(self._updates) - applied,
             "non_finite_updates": len(run) - applied,
         }
+        if self._spec.workers.trainer.is_in_step:
+            predictions = [outcome.predicted_seconds for _, outcome in run if outcome.predicted_seconds is not None]
+            line["predicted_training_seconds"] = sum(predictions) if run and len(predictions) == len(run) else None
         if self._spec.critic:
             line["value_loss"] = _mean(
                 sum(t.value_loss for t in out.totals) / update.denominator for update, out in run

@@ -14,11 +14,12 @@ from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1.generation_pb2 import GenerateRequest
 from rlhfuse_proto.v1.trainer_pb2 import LossTotals
 from rlhfuse_services.coordinator.concurrency import together
-from rlhfuse_services.coordinator.fleet import Fleet, accumulate
+from rlhfuse_services.coordinator.fleet import Fleet
 from rlhfuse_services.coordinator.metrics import StepMetrics
 from rlhfuse_services.coordinator.migrator import Migrator
 from rlhfuse_services.coordinator.rewards import assign_rewards
 from rlhfuse_services.coordinator.scoring import score
+from rlhfuse_services.coordinator.trainers import accumulate
 from rlhfuse_services.coordinator.tuner import Tuner
 from rlhfuse_services.coordinator.updates import EarlyUpdate
 from rlhfuse_services.samples import Group, select

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rlhfuse.planning.costs import Costs
 from rlhfuse.planning.tuning import FIRST_RATIO, NEVER, quickest_ratio, steps_to_simulate
@@ -15,6 +16,7 @@ _SHARE_OF_RUN = 0.005
 
 class Tuner:
     def __init__(self, spec: JobSpec, estimate: Costs) -> None:
+        estimate = replace(estimate, includes_collectives=True)  # it learns from this very layout
         self._spec, self._estimate, self.costs = spec, estimate, estimate
         given = spec.fusion.migration.ratio if spec.can_migrate else NEVER
         self._chooses_ratio = given is None
@@ -22,6 +24,10 @@ class Tuner:
         self._recent: deque[tuple[Sequence[Span], Sequence[Part]]] = deque(maxlen=steps_to_simulate(spec))
         self._thread = threading.Thread()
         self._next_time = 0.0
+
+    @property
+    def has_measured(self) -> bool:
+        return self.costs is not self._estimate
 
     def observe(self, spans: Sequence[Span], groups: Sequence[Part]) -> None:
         self._recent.append((spans, groups))

@@ -22,6 +22,7 @@ class Update:
 class Outcome:
     totals: Sequence[LossTotals] = ()
     gradient_norms: dict[str, float] = field(default_factory=dict)
+    predicted_seconds: float | None = None
 
 
 def plan_updates(groups: Sequence[Group], spec: JobSpec, step: int) -> Iterator[Update]:

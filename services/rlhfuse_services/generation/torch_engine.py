@@ -99,7 +99,7 @@ class TorchEngine:
 
     def _allocate(self) -> tuple[Batch, KvCache]:
         self._device.frozen.send_home()
-        for kernel in self._policy.kernels:
+        for kernel in self._policy.stage.kernels:
             kernel.prepare()
         capacity = self._fit(self._waiting)
         return Batch(capacity), KvCache(self._shape, capacity, self._device)
@@ -115,7 +115,7 @@ class TorchEngine:
 
     def _release(self) -> None:
         self._running = None
-        for kernel in self._policy.kernels:
+        for kernel in self._policy.stage.kernels:
             kernel.release()
 
     def _fill_caches(self, admitted: Sequence[Group], batch: Batch, cache: KvCache) -> list[Group]:
@@ -143,7 +143,7 @@ class TorchEngine:
     def _decode(self, batch: Batch, cache: KvCache) -> list[Decoding]:
         attention = DecodeAttention(cache, batch, self._device)
         inputs = self._device.tensor([decoding.next_input for decoding in batch.slots])
-        logits = self._policy.logits(self._policy.hidden_states(inputs, attention.positions, attention))
+        logits = self._policy.logits(self._policy.stage.hidden_states(inputs, attention.positions, attention))
         tokens, logprobs = self._sampler.draw(logits, [self._noise[decoding] for decoding in batch.slots])
 
         finished = []

@@ -10,8 +10,9 @@ import torch
 
 from rlhfuse.cluster.names import MEMORY_LIMIT_VARIABLE, NEEDS_GPU_VARIABLE
 from rlhfuse.errors import JobError
-from rlhfuse.planning.memory import default_token_budget
+from rlhfuse.planning.memory import token_budget
 from rlhfuse_services.modeling.frozen import FrozenModels
+from rlhfuse_services.modeling.weight_gradients import WeightGradients
 from rlhfuse_services.timeline import Timeline
 
 Arguments = ParamSpec("Arguments")
@@ -23,8 +24,9 @@ class Device:
         self.place = place
         self.dtype = dtype
         """What matrix products run in. Trained weights are float32 whatever this is."""
-        self.timeline = Timeline(self._synchronize)
+        self.timeline = Timeline(self.synchronize)
         self.frozen = FrozenModels(place)
+        self.weight_gradients = WeightGradients()
         self._sharers = sharers
         # One thread, because each thread that calls torch gets its own OpenMP team, and teams fight for the cores.
         self._thread = ThreadPoolExecutor(1, "device", initializer=self._claim)
@@ -49,7 +51,7 @@ class Device:
         return self.place.type == "cuda"
 
     def token_budget(self, requested: int | None) -> int:
-        return requested or default_token_budget(self.is_gpu)
+        return token_budget(requested, self.is_gpu)
 
     def free_bytes(self) -> int:
         if not self.is_gpu:
@@ -74,9 +76,10 @@ class Device:
                 f"spec.workers.generation.maxBatchSize ({error!s:.200})"
             ) from None
 
-    def _synchronize(self) -> None:
+    def synchronize(self) -> None:
+        """Waits for its own work, not for the streams on which messages to other ranks are pending."""
         if self.is_gpu:
-            torch.cuda.synchronize(self.place)
+            torch.cuda.current_stream(self.place).synchronize()
 
     def _claim(self) -> None:
         if self.is_gpu:

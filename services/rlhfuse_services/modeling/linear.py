@@ -6,7 +6,7 @@ reaches half of oneDNN's rate on AMD's AVX-512 cores at any size.
 
 import platform
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.recompute import recipe_of
+from rlhfuse_services.modeling.weight_gradients import gradient_of
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
 _TYPICAL_DECODE_ROWS = 32
@@ -44,61 +45,73 @@ def _transposed_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     return product
 
 
-class _OneDnnLinear(torch.autograd.Function):
-    """Adds the weight's gradient to `.grad` itself, a tile at a time, so that no whole second copy exists."""
+def _uses_onednn(device: Device) -> bool:
+    return HAS_ONEDNN and not device.is_gpu and device.dtype is torch.float32
+
+
+class _Linear(torch.autograd.Function):
+    """Adds to the weight's gradient itself, so that no whole second copy exists, and the product can be put off."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, parameter: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
-        ctx.recipe, ctx.is_transposed = recipe_of(inputs), is_transposed
+    def forward(
+        ctx: Any, inputs: Tensor, parameter: Tensor, bias: Tensor | None, is_transposed: bool, device: Device
+    ) -> Tensor:
+        ctx.recipe, ctx.is_transposed, ctx.device = recipe_of(inputs), is_transposed, device
+        weight, inputs = parameter.T if is_transposed else parameter, inputs.to(device.dtype)
         ctx.save_for_backward(None if ctx.recipe else inputs, parameter)
-        return _tiled_linear(inputs, parameter.T if is_transposed else parameter, bias)
+        if _uses_onednn(device):
+            return _tiled_linear(inputs, weight, bias)
+        return functional.linear(inputs, weight.to(device.dtype), None if bias is None else bias.to(device.dtype))
 
     @staticmethod
-    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
-        inputs, parameter = ctx.saved_tensors
-        if ctx.recipe:
-            inputs, ctx.recipe = ctx.recipe(), None
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        rows, gradient_rows = inputs.flatten(0, -2), output_gradient.flatten(0, -2)
-        weight = parameter.T if ctx.is_transposed else parameter
+    def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, None, Tensor | None, None, None]:
+        (inputs, parameter), device, is_transposed = ctx.saved_tensors, ctx.device, ctx.is_transposed
+        recipe, ctx.recipe = ctx.recipe, None
+        read_inputs = cache(lambda: (recipe() if recipe else inputs).flatten(0, -2).to(device.dtype))
+        weight, gradient_rows = parameter.T if is_transposed else parameter, output_gradient.flatten(0, -2)
+        has_onednn = _uses_onednn(device)
+
+        def add_weight_gradient(tile: slice, gradient: Tensor) -> None:
+            total = gradient_of(parameter)[:, tile] if is_transposed else gradient_of(parameter)[tile]
+            left, right = (read_inputs(), gradient) if is_transposed else (gradient, read_inputs())
+            total.add_(_transposed_product(left, right, total) if has_onednn else left.T @ right)
+
         input_gradient = None
-        for tile in _tiles(weight):
+        for tile in _tiles(weight) if has_onednn else [slice(None)]:
             gradient = gradient_rows[:, tile].contiguous()
-            part = onednn_linear(gradient, weight[tile].T)
+            part = onednn_linear(gradient, weight[tile].T) if has_onednn else gradient @ weight.to(device.dtype)
             input_gradient = part if input_gradient is None else input_gradient.add_(part)
-            if ctx.is_transposed:
-                parameter.grad[:, tile].add_(_transposed_product(rows, gradient, parameter))
-            else:
-                parameter.grad[tile].add_(_transposed_product(gradient, rows, parameter[tile]))
+            device.weight_gradients.take(partial(add_weight_gradient, tile, gradient))
         assert input_gradient is not None
-        return input_gradient.view_as(inputs), None, gradient_rows.sum(0) if ctx.needs_input_grad[2] else None, None
+        bias_gradient = gradient_rows.sum(0) if ctx.needs_input_grad[2] else None
+        return input_gradient.unflatten(0, output_gradient.shape[:-1]), None, bias_gradient, None, None
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, device: Device, is_transposed: bool = False) -> Tensor:
+    apply: Callable[..., Tensor] = _Linear.apply
+    return apply(inputs, weight, bias, is_transposed, device)
 
 
 class LinearKernel:
     """Stands in for the `forward` of one linear layer."""
 
     def __init__(self, layer: nn.Linear | Conv1D, device: Device) -> None:
-        self._layer, self._dtype, self._is_transposed = layer, device.dtype, isinstance(layer, Conv1D)
-        self._uses_onednn = HAS_ONEDNN and not device.is_gpu and device.dtype is torch.float32
+        self._layer, self._device, self._is_transposed = layer, device, isinstance(layer, Conv1D)
         self._prepared: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self._prepared and not torch.is_grad_enabled():
             return self._prepared(inputs)
-        if not self._uses_onednn:
-            return functional.linear(inputs, self._weight().to(self._dtype), self._layer.bias)
-        apply: Callable[..., Tensor] = _OneDnnLinear.apply
-        return apply(inputs, self._layer.weight, self._layer.bias, self._is_transposed)
+        return linear(inputs, self._layer.weight, self._layer.bias, self._device, self._is_transposed)
 
     def prepare(self) -> None:
         """Keeps a copy of the weight in the form that decodes fastest. Release it before the weight changes."""
         weight, bias = self._weight().detach(), self._layer.bias
-        if self._uses_onednn:
+        if _uses_onednn(self._device):
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_DECODE_ROWS)
             self._prepared = partial(onednn_linear, weight=packed, bias=bias)
         else:
-            self._prepared = partial(functional.linear, weight=weight.to(self._dtype), bias=bias)
+            self._prepared = partial(functional.linear, weight=weight.to(self._device.dtype), bias=bias)
 
     def release(self) -> None:
         self._prepared = None

@@ -14,13 +14,12 @@ from rlhfuse.seeds import Purpose, random_stream
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.modeling.attention import IMPLEMENTATION
 from rlhfuse_services.modeling.device import Device
-from rlhfuse_services.modeling.models import Critic, Policy
-
-_VALUE_HEAD = "score.weight"
+from rlhfuse_services.modeling.models import VALUE_HEAD, Critic, Policy
+from rlhfuse_services.modeling.transformers_stage import TransformersStage
 
 
 @contextmanager
-def _blaming(field: str, path: str) -> Iterator[None]:
+def blaming(field: str, path: str) -> Iterator[None]:
     # A damaged or partial model folder raises whatever the library that reads the bad file raises.
     try:
         yield
@@ -30,7 +29,7 @@ def _blaming(field: str, path: str) -> Iterator[None]:
 
 
 def load_tokenizer(path: str, field: str) -> Any:
-    with _blaming(field, path):
+    with blaming(field, path):
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
     # Without tokenizer files, transformers builds one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -42,36 +41,42 @@ def load_module(
     kind: Any, path: str, field: str, device: Device, may_lack: Collection[str] = (), **options: Any
 ) -> tuple[PreTrainedModel, set[str]]:
     """The model in float32 without dropout, and the names of the weights that its files did not hold."""
-    with _blaming(field, path):
+    with blaming(field, path):
         module, report = kind.from_pretrained(
             path, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
         )
     lacking = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if unexpected := sorted(lacking.difference(may_lack)):
-        raise UserError(f"{field}: {path} lacks weights, which would be random: {', '.join(unexpected[:5])}")
+    refuse_lacking(lacking.difference(may_lack), path, field)
     for tensor in module.parameters():
         # Weights come mapped from their file, which may be unaligned, or be replaced while the job runs.
         tensor.data = tensor.data.to(device.place, copy=True)
     return module.to(device.place).eval(), lacking
 
 
+def refuse_lacking(names: Collection[str], path: str, field: str) -> None:
+    if names:
+        raise UserError(f"{field}: {path} lacks weights, which would be random: {', '.join(sorted(names)[:5])}")
+
+
 def load_policy(path: str, field: str, device: Device, sampling: Sampling) -> Policy:
     module, _ = load_module(AutoModelForCausalLM, path, field, device, attn_implementation=IMPLEMENTATION)
-    return Policy(module, device, sampling)
+    return Policy(TransformersStage(module, device), sampling)
 
 
 def load_critic(path: str, field: str, device: Device, seed: int) -> Critic:
     options = {"attn_implementation": IMPLEMENTATION, "num_labels": 1, "ignore_mismatched_sizes": True}
-    module, lacking = load_module(AutoModelForSequenceClassification, path, field, device, [_VALUE_HEAD], **options)
+    module, lacking = load_module(AutoModelForSequenceClassification, path, field, device, [VALUE_HEAD], **options)
     if lacking:
-        head = module.get_parameter(_VALUE_HEAD)
-        # Small, so that the first values are near 0 whatever the scale of the hidden states.
-        draws = random_stream(seed, Purpose.VALUE_HEAD).normal(0, 1 / head.numel(), tuple(head.shape))
-        head.data = device.tensor(draws, torch.float32)
-    return Critic(module, device)
+        module.get_parameter(VALUE_HEAD).data = new_value_head(module.config.hidden_size, seed).to(device.place)
+    return Critic(TransformersStage(module, device))
 
 
-def fingerprint(module: PreTrainedModel) -> str:
+def new_value_head(width: int, seed: int) -> torch.Tensor:
+    """Small, so that the first values are near 0 whatever the scale of the hidden states."""
+    return torch.tensor(random_stream(seed, Purpose.VALUE_HEAD).normal(0, 1 / width, (1, width)), dtype=torch.float32)
+
+
+def fingerprint(module: torch.nn.Module) -> str:
     """Tells one set of weights from another by a sample of every tensor, whatever they are named."""
     flat = (tensor.detach().reshape(-1) for tensor in module.parameters())
     samples = sorted(tensor[:: len(tensor) // 1021 + 1].cpu().numpy().tobytes() for tensor in flat)

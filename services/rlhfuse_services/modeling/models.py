@@ -2,32 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from rlhfuse.spec.training import Sampling
-from rlhfuse_services.modeling.attention import Attention, soft_cap
-from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.attention import soft_cap
 from rlhfuse_services.modeling.distribution import picked_logprobs, shape_logits
-from rlhfuse_services.modeling.kernels import fit_kernels
+from rlhfuse_services.modeling.stage import Stage
+
+VALUE_HEAD = "score.weight"
 
 
 class TokenModel(ABC):
-    def __init__(self, module: PreTrainedModel, device: Device) -> None:
-        self.module = module
-        self.device = device
-        self.config: Any = module.config
-        self.kernels = fit_kernels(module, device)
-
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        with self.device.autocast():
-            outputs = self.module.base_model(
-                input_ids=token_ids[None], position_ids=positions[None], use_cache=False, rlhfuse_attention=attention
-            )
-        hidden: Tensor = outputs.last_hidden_state.squeeze(0)
-        return hidden
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.module, self.device, self.config = stage, stage.module, stage.device, stage.config
 
     def chunks(self, rows: int) -> Iterator[slice]:
         """Even runs of rows for `token_outputs`, so that a whole pack's logits never exist at once."""
@@ -43,15 +31,13 @@ class TokenModel(ABC):
 class Policy(TokenModel):
     """An actor or a reference. Its outputs are log-probabilities."""
 
-    def __init__(self, module: PreTrainedModel, device: Device, sampling: Sampling) -> None:
-        super().__init__(module, device)
+    def __init__(self, stage: Stage, sampling: Sampling) -> None:
+        super().__init__(stage)
         self.sampling = sampling
         self._softcap = getattr(self.config, "final_logit_softcapping", None)
 
     def logits(self, hidden: Tensor, sampled: Tensor | None = None) -> Tensor:
-        with self.device.autocast():
-            logits = self.module.get_output_embeddings()(hidden)
-        return shape_logits(soft_cap(logits.float(), self._softcap), self.sampling, sampled)
+        return shape_logits(soft_cap(self.stage.logits(hidden).float(), self._softcap), self.sampling, sampled)
 
     def token_outputs(self, hidden: Tensor, next_ids: Tensor) -> Tensor:
         return picked_logprobs(self.logits(hidden, next_ids), next_ids)
@@ -61,4 +47,4 @@ class Critic(TokenModel):
     """Its outputs are the values of the states before each token."""
 
     def token_outputs(self, hidden: Tensor, next_ids: Tensor) -> Tensor:
-        return hidden.float() @ self.module.get_parameter("score.weight").squeeze(0)
+        return hidden.float() @ self.module.get_parameter(VALUE_HEAD).squeeze(0)

@@ -38,7 +38,8 @@ class Segment:
 
 
 class PackedAttention:
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[Segment], first_layer: int = 0) -> None:
+        self._first_layer = first_layer
         self._runs: list[_Run] = []
         for segment in segments:
             if self._runs and self._runs[-1].has_room(segment):
@@ -48,6 +49,7 @@ class PackedAttention:
         self._lengths = [sum(run.lengths) for run in self._runs]
 
     def attend(self, queries: Tensor, keys_values: Tensor, layer: LayerRule) -> Tensor:
+        layer = layer._replace(number=layer.number - self._first_layer)  # a prefix holds only this stage's
         pieces = zip(self._runs, queries.split(self._lengths), keys_values.split(self._lengths), strict=True)
         return torch.cat([block for run, *tensors in pieces for block in run.attend(*tensors, layer=layer)]).flatten(
             1, 2

@@ -15,7 +15,7 @@ from rlhfuse_proto.v1 import samples_pb2
 from rlhfuse_proto.v1.reward_pb2_grpc import RewardServicer
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.models import Critic, Policy
-from rlhfuse_services.modeling.packing import evaluate
+from rlhfuse_services.modeling.passes import evaluate
 from rlhfuse_services.modeling.text import decode_completion
 from rlhfuse_services.reward.source import RewardSource
 from rlhfuse_services.samples import Group, samples_of

@@ -1,34 +1,45 @@
-"""What the trainer service needs from a back end."""
+"""What a back end supplies. Losses, the executor, clipping, checkpoints and weight sync are the same for all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from rlhfuse_services.samples import Group
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhfuse.spec.job import JobSpec
+from rlhfuse_services.modeling.pieces import Weight
+from rlhfuse_services.modeling.stage import Stage
+from rlhfuse_services.trainer.place import Place
 
 
-@dataclass
-class LossTotals:
-    policy_loss: float = 0.0
-    value_loss: float = 0.0
-    clipped_tokens: int = 0
-    logprob_gap: float = 0.0
-    """Largest difference from the sampler. Measured only while the weights are those that sampled."""
+class Share(NamedTuple):
+    """What a rank's optimizer updates of a weight: its flattened elements from `start` on."""
+
+    weight: Weight
+    values: Tensor
+    start: int
+    updaters: int
+    """How many ranks update these same values."""
+
+
+class Updater(Protocol):
+    """How data-parallel replicas divide the work of an update."""
+
+    optimizer: torch.optim.Optimizer
+    shares: Sequence[Share]
+    summed_bytes: int
+
+    def sum_gradients(self) -> None:
+        """Gives each share its whole gradient, together with the other ranks."""
+
+    def step(self) -> None: ...
+
+    def clear_gradients(self) -> None: ...
 
 
 class Backend(Protocol):
-    def accumulate(self, groups: Sequence[Group]) -> LossTotals:
-        """Adds the gradient of the samples' summed loss. Refuses samples from another weight version."""
+    def build_stage(self, skeleton: PreTrainedModel, layers: range, place: Place, spec: JobSpec) -> Stage:
+        """With room for its weights, which are then read into it. The skeleton's are on the meta device."""
 
-    def apply(self, denominator: float, learning_rate_share: float) -> dict[str, float]:
-        """Takes one optimizer step, together with the other replicas. Returns each model's gradient norm."""
-
-    def publish(self, version: int) -> None: ...
-
-    def save_checkpoint(self, folder: Path) -> None: ...
-
-    def load_checkpoint(self, folder: Path) -> None: ...
-
-    def export(self, folder: Path) -> None:
-        """Writes the actor for `from_pretrained`."""
+    def build_updater(self, stage: Stage, place: Place, spec: JobSpec) -> Updater: ...

@@ -1,7 +1,7 @@
-"""One trained model, with its gradient and its optimizer."""
+"""One rank's part of one trained model, with its gradient and its optimizer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,87 +9,71 @@ from torch import Tensor
 from rlhfuse.planning.work import Activity, Work
 from rlhfuse.spec.training import Training
 from rlhfuse_services.modeling.models import TokenModel
-from rlhfuse_services.modeling.packing import forward_packs
-from rlhfuse_services.samples import Group
-from rlhfuse_services.trainer.losses import Targets
-from rlhfuse_services.trainer.replicas import Replicas
+from rlhfuse_services.modeling.pieces import Piece
+from rlhfuse_services.modeling.weight_gradients import gradient_of
+from rlhfuse_services.trainer.backend import Updater
+from rlhfuse_services.trainer.optimizers import allocate_moments
+from rlhfuse_services.trainer.place import Place
 from rlhfuse_services.weights.versioned import Versioned
 
 
 class Learner:
-    def __init__(self, weights: Versioned[TokenModel], training: Training, peak_learning_rate: float) -> None:
-        self.weights, self._training, self._peak_learning_rate = weights, training, peak_learning_rate
-        self._parameters = dict(weights.model.module.named_parameters())
-        for module in weights.model.module.modules():
-            if isinstance(module, torch.nn.Embedding):
-                module.sparse = True  # a pack then adds to the rows that it used, not to the whole vocabulary
-        self._optimizer = _create_optimizer(list(self._parameters.values()), training)
+    def __init__(self, weights: Versioned[TokenModel], updater: Updater, place: Place, training: Training) -> None:
+        self.weights, self.place, self._updater, self._training = weights, place, updater, training
+        own_rate = training.critic_learning_rate if weights.name == "critic" else None
+        self._peak_learning_rate = training.learning_rate if own_rate is None else own_rate
+        modules = weights.model.module.modules()
+        self._embeddings = [m for m in modules if isinstance(m, torch.nn.Embedding) and not m.weight.is_meta]
+        for embedding in self._embeddings:
+            embedding.sparse = True  # a pack then adds to the rows that it used, not to the whole vocabulary
+        allocate_moments(updater.optimizer, updater.shares)
 
-    def accumulate(self, groups: Sequence[Group], summed_loss: Callable[[Tensor, Targets], Tensor]) -> None:
-        model = self.weights.model
-        self._gradients()
-        for pack in forward_packs(model, groups, model.device.token_budget(self._training.micro_batch_tokens)):
-            targets = Targets.of(pack.samples, model.device)
-            # The loss is per token, so each chunk's logits go through their backward pass at once and are freed.
-            hidden = pack.hidden.detach().requires_grad_()
-            for rows in model.chunks(len(hidden)):
-                summed_loss(model.token_outputs(hidden[rows], pack.next_ids[rows]), targets[rows]).backward()
-            pack.hidden.backward(hidden.grad)
+    def open_gradients(self) -> None:
+        """A sparse gradient must find a dense one to add to."""
+        for embedding in self._embeddings:
+            gradient_of(embedding.weight)
 
-    def apply(self, replicas: Replicas, denominator: float, learning_rate_share: float) -> float:
+    def apply(self, denominator: float, learning_rate_share: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing is changed."""
-        gradients = self._gradients()
-        replicas.sum(gradients)
-        with self.weights.model.device.timeline.recording(Activity.OPTIMIZE, Work(1, self.weights.nbytes)):
-            return self._step(gradients, denominator, learning_rate_share)
-
-    def _step(self, gradients: list[Tensor], denominator: float, learning_rate_share: float) -> float:
-        norm = _norm(gradients) / denominator
-        if math.isfinite(norm):
-            limit = self._training.max_grad_norm
-            torch._foreach_mul_(gradients, (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / denominator)
-            for group in self._optimizer.param_groups:
-                group["lr"] = self._peak_learning_rate * learning_rate_share
-            self._optimizer.step()
-        self._optimizer.zero_grad()  # frees their memory for the KV cache
+        updater, timeline = self._updater, self.weights.model.device.timeline
+        self.weights.is_changing = True
+        self.place.ranks.meet()  # the wait for the others is no work
+        with timeline.recording(Activity.REDUCE, Work(1, updater.summed_bytes), updater.summed_bytes > 0):
+            updater.sum_gradients()
+        with timeline.recording(Activity.OPTIMIZE, Work(1, sum(share.values.nbytes for share in updater.shares))):
+            gradients = [share.values.grad for share in updater.shares if share.values.grad is not None]
+            squares = (_square_norm(g) / share.updaters for g, share in zip(gradients, updater.shares, strict=True))
+            own = sum(squares, self.weights.model.device.tensor(0, torch.float64))
+            norm = math.sqrt(self.place.ranks.total(own)) / denominator
+            if math.isfinite(norm):
+                limit = self._training.max_grad_norm
+                for gradient in gradients:
+                    gradient.mul_((min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / denominator)
+                for group in updater.optimizer.param_groups:
+                    group["lr"] = self._peak_learning_rate * learning_rate_share
+                updater.step()
+            updater.clear_gradients()
         return norm
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors that a resume needs, named by parameter so that any layout can read them."""
-        state = {}
-        for name, parameter in self._parameters.items():
-            state[f"{self.weights.name}/weights/{name}"] = parameter.detach()
-            for kind, tensor in self._optimizer.state[parameter].items():
-                state[f"{self.weights.name}/{kind}/{name}"] = tensor
-        return state
+    def state(self, *, with_copies: bool) -> Iterator[Piece]:
+        """The live tensors that a resume needs."""
 
-    def _gradients(self) -> list[Tensor]:
-        """Dense, and zero until a sample adds to them."""
-        gradients = []
-        for parameter in self._parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-        return gradients
+        def named(kind: str, piece: Piece) -> Piece:
+            return piece._replace(name=f"{self.weights.name}/{kind}/{piece.name}")
+
+        for weight in self.weights.model.stage.weights:
+            if with_copies or not weight.is_copy:
+                yield from (named("weights", piece) for piece in weight.pieces())
+        for weight, values, start, _ in self._updater.shares:
+            for kind, tensor in (
+                self._updater.optimizer.state[values].items() if with_copies or not weight.is_copy else ()
+            ):
+                if kind == "step":
+                    yield from (named(kind, Piece(band.name, (), 0, 0, tensor.view(1, 1))) for band in weight.bands)
+                else:
+                    yield from (named(kind, piece) for piece in weight.pieces_of(tensor, start))
 
 
-def _norm(tensors: Sequence[Tensor]) -> float:
+def _square_norm(tensor: Tensor) -> Tensor:
     # In pieces: one float32 sum over a large matrix loses digits.
-    pieces = [piece for tensor in tensors for piece in tensor.reshape(-1).split(1 << 20)]
-    return float(torch.stack(torch._foreach_norm(pieces)).double().norm())
-
-
-def _create_optimizer(parameters: Sequence[torch.nn.Parameter], training: Training) -> torch.optim.Optimizer:
-    groups = [
-        {"params": [tensor for tensor in parameters if tensor.dim() > 1], "weight_decay": training.weight_decay},
-        {"params": [tensor for tensor in parameters if tensor.dim() <= 1], "weight_decay": 0.0},
-    ]
-    if training.optimizer == "sgd":
-        return torch.optim.SGD(groups, fused=True)
-    betas = (training.adam_beta1, training.adam_beta2)
-    optimizer = torch.optim.AdamW(groups, betas=betas, eps=training.adam_epsilon, fused=True)
-    # Made now rather than at the first step: a checkpoint loads into them, and too little memory shows at once.
-    for tensor in parameters:
-        moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[tensor] = {"step": torch.zeros((), device=tensor.device), **moments}
-    return optimizer
+    return torch.stack(torch._foreach_norm(tensor.reshape(-1).split(1 << 20))).double().square().sum()

@@ -1,106 +1,72 @@
-"""The embedded trainer: whole transformers models, with float32 weights."""
+"""The embedded back end: transformers' own classes, whole, in pipeline stages, or sharded by FSDP2."""
 
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-from transformers import GenerationConfig
-from transformers.utils import GENERATION_CONFIG_NAME
+import torch
+from torch import nn
+from transformers import PreTrainedModel
 
-from rlhfuse.errors import JobError
-from rlhfuse.spec.algorithm import Ppo
 from rlhfuse.spec.job import JobSpec
-from rlhfuse_services.modeling.models import Critic, Policy
-from rlhfuse_services.samples import Group, keeping, samples_of
-from rlhfuse_services.trainer.backend import LossTotals
-from rlhfuse_services.trainer.learner import Learner
-from rlhfuse_services.trainer.losses import Targets, clipped_surrogate, clipped_value_loss, k3
-from rlhfuse_services.trainer.replicas import Replicas
-from rlhfuse_services.weights.versioned import Versioned
+from rlhfuse_services.modeling.pieces import Band, Weight
+from rlhfuse_services.modeling.stage import Stage
+from rlhfuse_services.modeling.transformers_stage import TransformersStage, decoder_layers, modules_in_order
+from rlhfuse_services.trainer.backend import Updater
+from rlhfuse_services.trainer.optimizers import Replicated
+from rlhfuse_services.trainer.place import Place
 
 
-class TorchBackend:
-    def __init__(
-        self,
-        spec: JobSpec,
-        actor: Versioned[Policy],
-        critic: Versioned[Critic] | None,
-        tokenizer: Any,
-        replicas: Replicas,
-    ) -> None:
-        training = spec.training
-        self._spec, self._algorithm, self._tokenizer, self._replicas = spec, spec.algorithm, tokenizer, replicas
-        self._actor = Learner(actor, training, training.learning_rate)
-        critic_rate = training.learning_rate if training.critic_learning_rate is None else training.critic_learning_rate
-        self._critic = Learner(critic, training, critic_rate) if critic else None
-        self._learners = [learner for learner in (self._actor, self._critic) if learner]
+def build_stage(skeleton: PreTrainedModel, layers: range, place: Place, spec: JobSpec) -> Stage:
+    device = place.ranks.device
+    stage = TransformersStage(skeleton, device, layers)
+    for module in skeleton.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device.place))
+    if spec.workers.trainer.fully_sharded:
+        stage.weights = list(_fully_sharded(skeleton, place))
+        return stage
+    for modules in modules_in_order(skeleton)[layers.start : layers.stop]:
+        _allocate(nn.ModuleList(modules), place)
+    head = skeleton.get_output_embeddings()
+    tied = head.weight if head and head.weight is skeleton.get_input_embeddings().weight else None
+    held = (weight for weight in stage.weights if not weight.parameter.is_meta)
+    stage.weights = [place.weight(w.parameter, w.bands, is_tied=w.parameter is tied) for w in held]
+    return stage
 
-    def accumulate(self, groups: Sequence[Group]) -> LossTotals:
-        version = self._actor.weights.version
-        if stale := {sample.weight_version for sample in samples_of(groups)} - {version}:
-            raise JobError(f"samples from weight version {min(stale)} reached a trainer at version {version}")
-        totals = LossTotals()
-        learning = keeping(groups, lambda _, sample: sample.moves_the_actor(self._spec))
-        self._actor.accumulate(learning, lambda logprobs, targets: self._policy_loss(logprobs, targets, totals))
-        if self._critic:
-            self._critic.accumulate(groups, lambda values, targets: self._value_loss(values, targets, totals))
-        return totals
 
-    def apply(self, denominator: float, learning_rate_share: float) -> dict[str, float]:
-        norms = {}
-        for learner in self._learners:
-            learner.weights.is_changing = True
-            norms[learner.weights.name] = learner.apply(self._replicas, denominator, learning_rate_share)
-        return norms
+def build_updater(stage: Stage, place: Place, spec: JobSpec) -> Updater:
+    return Replicated(stage.weights, place, spec.training)
 
-    def publish(self, version: int) -> None:
-        for learner in self._learners:
-            learner.weights.publish(version)
 
-    def save_checkpoint(self, folder: Path) -> None:
-        self._transfer_checkpoint("save", folder)
+def _allocate(module: nn.Module, place: Place) -> None:
+    """In place, so that tied parameters stay one."""
+    for parameter in module.parameters():
+        if parameter.is_meta:
+            torch.utils.swap_tensors(
+                parameter, nn.Parameter(torch.empty_like(parameter, device=place.ranks.device.place))
+            )
 
-    def load_checkpoint(self, folder: Path) -> None:
-        self._transfer_checkpoint("load", folder)
 
-    def export(self, folder: Path) -> None:
-        module: Any = self._actor.weights.model.module
-        # transformers loads generation configs that it then refuses to save, which would lose the model at the end.
-        original, module.generation_config = module.generation_config, GenerationConfig()
-        module.save_pretrained(folder)
-        module.generation_config = original
-        original.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
-        self._tokenizer.save_pretrained(folder)
+def _fully_sharded(model: PreTrainedModel, place: Place) -> Iterator[Weight]:
+    """Embeddings and the head stay whole: ranks use the head unequally often, so they could not gather it together."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard  # slow to import
 
-    def _policy_loss(self, logprobs: Tensor, targets: Targets, totals: LossTotals) -> Tensor:
-        old_logprobs = targets.logprobs
-        if not self._actor.weights.is_changing:  # these weights did the sampling, so the ratio is exactly 1
-            old_logprobs = logprobs.detach()
-            totals.logprob_gap = max(totals.logprob_gap, float((old_logprobs - targets.logprobs).abs().max()))
-        losses, is_clipped = clipped_surrogate(logprobs - old_logprobs, targets.advantages, self._algorithm)
-        if coefficient := self._spec.kl_in_loss:
-            losses = losses + coefficient * k3(logprobs, targets.reference_logprobs)
-        loss = losses @ targets.weights
-        totals.policy_loss += loss.item()
-        totals.clipped_tokens += int(is_clipped.sum())
-        return loss
-
-    def _value_loss(self, values: Tensor, targets: Targets, totals: LossTotals) -> Tensor:
-        assert isinstance(self._algorithm, Ppo)
-        loss = clipped_value_loss(values, targets, self._algorithm.value_clip_range) @ targets.weights
-        totals.value_loss += loss.item()
-        return loss
-
-    def _transfer_checkpoint(self, direction: str, folder: Path) -> None:
-        from torch.distributed import checkpoint  # slow to import, and a short run never needs it
-
-        state = {name: tensor for learner in self._learners for name, tensor in learner.state().items()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # it says that it runs in one process
-            try:
-                getattr(checkpoint, direction)(state, checkpoint_id=folder, no_dist=True)
-            except checkpoint.CheckpointException as error:
-                cause = next(iter(error.failures.values()))[0]
-                raise JobError(f"cannot {direction} the checkpoint {folder}: {cause}") from None
+    ranks, layers = place.ranks, decoder_layers(model)
+    mesh = DeviceMesh.from_group(place.data_group, ranks.device.place.type)
+    whole = set(model.parameters()) - set(layers.parameters())
+    for layer in layers:
+        _allocate(layer, place)
+        sharded: Any = fully_shard(layer, mesh=mesh)
+        sharded.set_gradient_divide_factor(1)
+        sharded.set_force_sum_reduction_for_comms(True)
+    _allocate(model, place)
+    fully_shard(model.base_model, mesh=mesh, ignored_params=whole)
+    for name, parameter in model.named_parameters():
+        weight = Weight(parameter, [band := Band.whole(name, parameter.shape)])
+        if weight.is_fully_sharded:
+            first = ranks.rank * -(-len(parameter) // ranks.count)
+            yield replace(weight, bands=[band._replace(rows=range(len(weight.local(parameter))), row=first)])
+        else:
+            yield replace(weight, is_copy=ranks.rank > 0)

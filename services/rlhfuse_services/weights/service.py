@@ -1,6 +1,6 @@
 """The Weights gRPC service."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
@@ -13,22 +13,34 @@ from rlhfuse_services.modeling.models import TokenModel
 from rlhfuse_services.weights.versioned import Versioned
 from rlhfuse_services.wire.settings import connect, credentials
 
+Models = Mapping[str, Versioned[TokenModel]]
+
 
 class WeightsService(WeightsServicer):
-    def __init__(self, models: Sequence[Versioned[TokenModel]]) -> None:
-        self._models = {weights.name: weights for weights in models}
+    def __init__(self, trained: Models, copies: Models) -> None:
+        self._trained, self._copies = trained, copies
 
     def Fetch(self, request: FetchRequest, context: grpc.ServicerContext) -> Iterator[WeightChunk]:
-        return self._models[request.model].send(request.version)
+        return self._trained[request.model].send(request.version)
 
     def Pull(self, request: PullRequest, context: grpc.ServicerContext) -> Empty:
-        with connect(request.source) as channel:
-            for name, weights in self._models.items():
-                wanted = FetchRequest(model=name, version=request.version)
-                chunks = WeightsStub(channel).Fetch(wanted, timeout=context.time_remaining(), metadata=credentials())
-                try:
-                    with weights.model.device.timeline.recording(Activity.WEIGHTS, Work(1, weights.nbytes)):
-                        weights.model.device.run(weights.receive, chunks, request.version)
-                except grpc.RpcError as error:
-                    raise JobError(f"fetching the {name} from {request.source} failed: {error.details()}") from None
+        weights, wanted = self._copies[request.model], FetchRequest(model=request.model, version=request.version)
+        device = weights.model.device
+        with device.timeline.recording(Activity.WEIGHTS, Work(1, weights.nbytes)):
+            device.run(weights.receive, self._gathered(request.sources, wanted, context), request.version)
         return Empty()
+
+    def _gathered(
+        self, sources: Iterable[str], wanted: FetchRequest, context: grpc.ServicerContext
+    ) -> Iterator[WeightChunk]:
+        for source in sources:
+            if not source:
+                yield from self.Fetch(wanted, context)
+                continue
+            try:
+                with connect(source) as channel:
+                    yield from WeightsStub(channel).Fetch(
+                        wanted, timeout=context.time_remaining(), metadata=credentials()
+                    )
+            except grpc.RpcError as error:
+                raise JobError(f"fetching the {wanted.model} from {source} failed: {error.details()}") from None

@@ -9,6 +9,7 @@ import torch
 from rlhfuse.errors import JobError
 from rlhfuse_proto.v1.weights_pb2 import WeightChunk
 from rlhfuse_services.modeling.models import TokenModel
+from rlhfuse_services.modeling.pieces import Piece
 from rlhfuse_services.wire.codec import decode_floats, encode_floats
 
 Model = TypeVar("Model", bound=TokenModel, covariant=True)
@@ -38,23 +39,31 @@ class Versioned(Generic[Model]):
         self.version, self.is_changing = version, False
 
     def send(self, version: int) -> Iterator[WeightChunk]:
-        """A tied weight goes once."""
-        for name, parameter in self.at(version).module.named_parameters():
-            for index, chunk in enumerate(parameter.detach().view(-1).split(CHUNK_ELEMENTS)):
-                yield WeightChunk(name=name, offset=index * CHUNK_ELEMENTS, data=encode_floats(chunk.cpu().numpy()))
+        """What this rank holds, less what another rank of its replica sends. A tied weight goes once."""
+        for weight in self.at(version).stage.weights:
+            for piece in () if weight.is_copy else weight.pieces():
+                columns = piece.values.shape[1]
+                rows = max(1, CHUNK_ELEMENTS // columns)
+                for index, block in enumerate(piece.values.split(rows)):
+                    place = {"row": piece.row + index * rows, "column": piece.column, "columns": columns}
+                    yield WeightChunk(name=piece.name, **place, data=encode_floats(block.cpu().numpy()))
 
     def receive(self, chunks: Iterable[WeightChunk], version: int) -> None:
         """Writes in place, so it needs no second copy. After a failure the model is unusable until a whole transfer."""
-        targets = {name: parameter.detach().view(-1) for name, parameter in self.model.module.named_parameters()}
-        filled = dict.fromkeys(targets, 0)
+        targets = {piece.name: piece.values for weight in self.model.stage.weights for piece in weight.pieces()}
+        filled, seen = dict.fromkeys(targets, 0), set[tuple[str, int, int]]()
         for chunk in chunks:
-            values = decode_floats(chunk.data)
-            end = chunk.offset + len(values)
-            if filled.get(chunk.name) != chunk.offset or end > len(targets[chunk.name]):
-                raise JobError(f"the {self.name}'s weights have no place for {chunk.name}[{chunk.offset}:{end}]")
+            values = torch.tensor(decode_floats(chunk.data)).view(-1, chunk.columns)
+            place = chunk.name, chunk.row, chunk.column
+            target = Piece(chunk.name, (), *place[1:], values).within(targets.get(chunk.name, torch.empty(1, 0)))
+            if place in seen or target.shape != values.shape:
+                raise JobError(
+                    f"the {self.name}'s weights have no place for {chunk.name}[{chunk.row}:, {chunk.column}:]"
+                )
             self.is_changing = True
-            targets[chunk.name][chunk.offset : end].copy_(torch.tensor(values))
-            filled[chunk.name] = end
-        if lacking := [name for name, target in targets.items() if filled[name] < len(target)]:
+            target.copy_(values)
+            filled[chunk.name] += values.numel()
+            seen.add(place)
+        if lacking := [name for name, target in targets.items() if filled[name] != target.numel()]:
             raise JobError(f"version {version} of the {self.name}'s weights came without {', '.join(lacking[:5])}")
         self.publish(version)

@@ -19,6 +19,7 @@ from rlhfuse_proto.v1.migration_pb2_grpc import add_MigrationServicer_to_server
 from rlhfuse_proto.v1.reward_pb2_grpc import add_RewardServicer_to_server
 from rlhfuse_proto.v1.trainer_pb2_grpc import add_TrainerServicer_to_server
 from rlhfuse_proto.v1.weights_pb2_grpc import add_WeightsServicer_to_server
+from rlhfuse_proto.v1.worker_pb2 import StartRequest
 from rlhfuse_services.generation.service import GenerationService
 from rlhfuse_services.generation.torch_engine import TorchEngine
 from rlhfuse_services.migration.service import MigrationService
@@ -29,9 +30,10 @@ from rlhfuse_services.modeling.text import encode_prompt
 from rlhfuse_services.reward.model_reward import ModelRewardSource
 from rlhfuse_services.reward.python_reward import PythonRewardSource
 from rlhfuse_services.reward.service import RewardService
-from rlhfuse_services.trainer.replicas import Replicas
+from rlhfuse_services.trainer.export import Exporter
+from rlhfuse_services.trainer.ranks import Ranks
 from rlhfuse_services.trainer.service import TrainerService
-from rlhfuse_services.trainer.torch_backend import TorchBackend
+from rlhfuse_services.trainer.trainer import Trainer
 from rlhfuse_services.weights.service import WeightsService
 from rlhfuse_services.weights.versioned import Versioned
 
@@ -39,14 +41,13 @@ _ACTOR = "spec.models.actor.path"
 
 
 class Assembly:
-    def __init__(self, spec: JobSpec, local_index: int, local_count: int) -> None:
+    def __init__(self, spec: JobSpec, device: Device) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         if sys.stderr.isatty():
             enable_progress_bars()  # downloads only
-        self._spec = spec
-        self.device = Device.pick(local_index, local_count)
-        self._trained: list[Versioned[TokenModel]] = []
+        self._spec, self.device = spec, device
+        self._whole: dict[str, Versioned[TokenModel]] = {}
         self._windows: list[int] = []
         self.fingerprints: dict[str, str] = {}
         self.has_async_function = False
@@ -56,27 +57,38 @@ class Assembly:
         """The smallest among the language models that this worker runs; 0 if it runs none."""
         return min(self._windows, default=0)
 
-    def add_services(self, server: grpc.Server, roles: Collection[Role], columns: Collection[str], host: str) -> None:
+    def add_services(self, server: grpc.Server, request: StartRequest) -> None:
+        roles = {Role(role) for role in request.roles}
         # Rewards first: a mistake in a user's function then shows before the large models load.
-        add_RewardServicer_to_server(self._reward_service(roles, columns), server)
+        add_RewardServicer_to_server(self._reward_service(roles, request.data_columns), server)
         if Role.GENERATION in roles:
             engine = TorchEngine(self._actor, self._stop_ids(), self._spec)
             add_GenerationServicer_to_server(GenerationService(engine, self.device), server)
             patience = self._spec.workers.health_deadline_seconds
             add_MigrationServicer_to_server(MigrationService(engine, self.device, patience), server)
+        trained = {}
         if Role.TRAINER in roles:
-            replicas = Replicas(self.device, host, self._spec.workers.call_deadline_seconds)
-            backend = TorchBackend(self._spec, self._actor, self._critic, self._tokenizer, replicas)
-            add_TrainerServicer_to_server(TrainerService(backend, replicas, self.device), server)
-        add_WeightsServicer_to_server(WeightsService(self._trained), server)
+            trainer, exporter = self._trainer(request), Exporter(self._spec, self._tokenizer)
+            add_TrainerServicer_to_server(TrainerService(trainer, exporter, self.device), server)
+            trained = {name: learner.weights for name, learner in trainer.learners.items()}
+            self._vocabulary = trained["actor"].model.config.vocab_size
+        add_WeightsServicer_to_server(WeightsService(trained, self._whole), server)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         ids = encode_prompt(self._tokenizer, prompt)
         if not ids:
             raise ValueError("the prompt has no tokens")
-        if max(ids) >= self._actor.model.config.vocab_size:
+        if max(ids) >= self._vocabulary:
             raise ValueError(f"the tokenizer gives the id {max(ids)}, for which the actor has no embedding")
         return ids
+
+    def _trainer(self, request: StartRequest) -> Trainer:
+        workers = self._spec.workers
+        ranks = Ranks(self.device, request.rank, workers.trainer.ranks)
+        if workers.trainer.has_process_group:
+            ranks.join(request.rendezvous_host, request.rendezvous_port, workers.call_deadline_seconds)
+        shared = (self._actor, self._critic) if workers.trainer.shares_weights else ()
+        return Trainer(self._spec, ranks, {weights.name: weights for weights in shared if weights})
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -86,23 +98,23 @@ class Assembly:
     def _actor(self) -> Versioned[Policy]:
         policy = loading.load_policy(self._spec.models.actor.path, _ACTOR, self.device, self._spec.sampling)
         self._admit("actor", policy, self._spec.models.actor.path, _ACTOR)
-        self._trained.append(actor := Versioned("actor", policy))
+        self._whole["actor"] = actor = Versioned("actor", policy)
         return actor
 
     @cached_property
     def _critic(self) -> Versioned[Critic] | None:
         if not self._spec.critic:
             return None
-        path, field = self._spec.critic.path, "spec.models.critic.path" if self._spec.models.critic else _ACTOR
+        path, field = self._spec.critic.path, self._spec.path_field("critic")
         model = loading.load_critic(path, field, self.device, self._spec.training.seed)
         self._admit("critic", model, path, field)
-        self._trained.append(critic := Versioned("critic", model))
+        self._whole["critic"] = critic = Versioned("critic", model)
         return critic
 
     def _reference(self) -> Policy | None:
         if not self._spec.reference:
             return None
-        path, field = self._spec.reference.path, "spec.models.reference.path" if self._spec.models.reference else _ACTOR
+        path, field = self._spec.reference.path, self._spec.path_field("reference")
         policy = loading.load_policy(path, field, self.device, self._spec.sampling)
         self._admit("reference", policy, path, field)
         self._park(loading.freeze(policy).module)

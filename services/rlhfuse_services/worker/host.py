@@ -10,7 +10,6 @@ from google.protobuf.empty_pb2 import Empty
 from grpc_health.v1 import health, health_pb2_grpc
 
 from rlhfuse.errors import JobError
-from rlhfuse.planning.topology import Role
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1 import worker_pb2 as messages
 from rlhfuse_proto.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
@@ -20,6 +19,8 @@ from rlhfuse_services.wire.settings import job_token, join_address, listen
 
 if TYPE_CHECKING:
     from rlhfuse_services.worker.assembly import Assembly
+
+_ASSEMBLY = "rlhfuse_services.worker.assembly"
 
 
 class Host(WorkerServicer):
@@ -33,24 +34,33 @@ class Host(WorkerServicer):
         self._server.start()
 
     def serve(self) -> None:
-        importlib.import_module("rlhfuse_services.worker.assembly")  # while the coordinator checks the data
+        importlib.import_module(_ASSEMBLY)  # while the coordinator checks the data
         self._server.wait_for_termination()
+
+    def Prepare(self, request: messages.PrepareRequest, context: grpc.ServicerContext) -> messages.PrepareResponse:
+        importlib.import_module(_ASSEMBLY)  # waits for the import that `serve` began: torch's is not thread-safe
+        from rlhfuse_services.modeling.device import Device
+        from rlhfuse_services.trainer.ranks import open_rendezvous
+
+        self._device = device = Device.pick(*self._place)
+        self._rendezvous = open_rendezvous(self._listen_host) if request.opens_rendezvous else None
+        return messages.PrepareResponse(
+            device=str(device.place),
+            memory_bytes=device.free_bytes(),
+            element_bytes=device.dtype.itemsize,
+            rendezvous_port=self._rendezvous.port if self._rendezvous else 0,
+        )
 
     def Start(self, request: messages.StartRequest, context: grpc.ServicerContext) -> messages.StartResponse:
         from rlhfuse_services.worker.assembly import Assembly
 
-        assembly = Assembly(JobSpec.model_validate_json(request.spec_json), *self._place)
-        roles = {Role(role) for role in request.roles}
-        memory = assembly.device.free_bytes()
-        assembly.device.run(assembly.add_services, self._server, roles, request.data_columns, self._listen_host)
+        assembly = Assembly(JobSpec.model_validate_json(request.spec_json), self._device)
+        assembly.device.run(assembly.add_services, self._server, request)
         self._assembly = assembly
         return messages.StartResponse(
             context_window=assembly.context_window,
-            device=str(assembly.device.place),
             model_fingerprints=assembly.fingerprints,
-            memory_bytes=memory,
             free_bytes=assembly.device.free_bytes(),
-            element_bytes=assembly.device.dtype.itemsize,
             has_async_function=assembly.has_async_function,
         )
 

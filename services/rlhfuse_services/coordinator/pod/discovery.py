@@ -17,14 +17,15 @@ _RETRY_SECONDS, _SILENT_SECONDS = 0.5, 10
 
 async def find_workers(spec: JobSpec, hosts: str, progress: Progress) -> list[str]:
     """Their addresses, so that a run of days never again depends on DNS."""
-    return await concurrently(_find(hosts.format(plan.name), progress) for plan in plan_workers(spec.workers))
+    plans = plan_workers(spec.workers)
+    return await concurrently(_find(hosts.format(p.replica), WORKER_PORT + p.local_rank, progress) for p in plans)
 
 
-async def _find(host: str, progress: Progress) -> str:
+async def _find(host: str, port: int, progress: Progress) -> str:
     began = time.monotonic()
     while True:
         try:
-            address = await asyncio.to_thread(_listening_address, host)
+            address = await asyncio.to_thread(_listening_address, host, port)
         except OSError as error:
             if time.monotonic() - began > _SILENT_SECONDS:
                 progress.standing = Standing(unreachable=f"{host}: {error}")
@@ -34,6 +35,6 @@ async def _find(host: str, progress: Progress) -> str:
             return address
 
 
-def _listening_address(host: str) -> str:
-    with socket.create_connection((host, WORKER_PORT), timeout=3) as connection:
-        return join_address(connection.getpeername()[0], WORKER_PORT)
+def _listening_address(host: str, port: int) -> str:
+    with socket.create_connection((host, port), timeout=3) as connection:
+        return join_address(connection.getpeername()[0], port)

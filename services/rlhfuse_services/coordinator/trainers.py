@@ -1,0 +1,108 @@
+"""The calls that update the weights, and bring them to where they are needed."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rlhfuse.planning.grid import fused_groups, grids
+from rlhfuse.planning.pipelines import plan_update
+from rlhfuse.planning.program import PROGRAM_JSON, Program
+from rlhfuse.planning.schedule_cache import ScheduleCache
+from rlhfuse.planning.shares import share_out
+from rlhfuse.planning.stage_costs import applying_seconds
+from rlhfuse.planning.topology import Role, copies_to_refresh
+from rlhfuse.spec.job import JobSpec
+from rlhfuse_proto.v1 import trainer_pb2, weights_pb2
+from rlhfuse_services.coordinator.concurrency import concurrently
+from rlhfuse_services.coordinator.fleet import Fleet
+from rlhfuse_services.coordinator.tuner import Tuner
+from rlhfuse_services.coordinator.updates import Outcome, Update, needing_a_pass
+from rlhfuse_services.samples import Group, keeping, parts_by_model, select
+from rlhfuse_services.wire.codec import encode_group
+from rlhfuse_services.wire.peer import Peer
+
+
+async def accumulate(trainer: Peer, groups: Sequence[Group], program: Program | None = None) -> trainer_pb2.LossTotals:
+    def assignments() -> Iterator[trainer_pb2.Assignment]:
+        yield from (trainer_pb2.Assignment(group=encode_group(replace(group, row_json=""))) for group in groups)
+        if program:
+            yield trainer_pb2.Assignment(program_json=PROGRAM_JSON.dump_json(program))
+
+    return await trainer.call(trainer.trainer.Accumulate, assignments())
+
+
+class Trainers:
+    def __init__(self, spec: JobSpec, fleet: Fleet, tuner: Tuner, activation_bytes: float) -> None:
+        self._spec, self._workers, self._ranks = spec, fleet.workers, fleet.having(Role.TRAINER)
+        self._tuner, self._activation_bytes, self._schedules = (
+            tuner,
+            activation_bytes,
+            ScheduleCache(fused_groups(spec)),
+        )
+
+    async def accumulate(self, update: Update) -> Outcome:
+        groups = {group.index: group for group in needing_a_pass(update.groups, self._spec)}
+        if self._spec.workers.trainer.is_in_step:
+            return await self._accumulate_in_step(groups) if groups else Outcome()
+        shares = zip(self._ranks, share_out([g.part for g in groups.values()], len(self._ranks)), strict=True)
+        return Outcome(await concurrently(accumulate(rank, select(groups, share)) for rank, share in shares if share))
+
+    async def apply(self, update: Update, taken: Outcome, learning_rate_share: float) -> Outcome:
+        if not update.groups:
+            return Outcome()
+        request = trainer_pb2.ApplyRequest(denominator=update.denominator, learning_rate_share=learning_rate_share)
+        answers = await concurrently(rank.call(rank.trainer.Apply, request) for rank in self._ranks)
+        return replace(taken, gradient_norms=dict(answers[0].gradient_norms))
+
+    async def publish(self, version: int) -> None:
+        """Names the trainers' weights `version`, and brings every other copy to them."""
+        request = trainer_pb2.PublishRequest(version=version)
+        await concurrently(rank.call(rank.trainer.Publish, request) for rank in self._ranks)
+        await concurrently(self._refresh(index, version) for index in range(len(self._workers)))
+
+    async def save_checkpoint(self, folder: Path) -> None:
+        request = trainer_pb2.Folder(path=str(folder))
+        await concurrently(rank.call(rank.trainer.SaveCheckpoint, request) for rank in self._ranks)
+
+    async def load_checkpoint(self, folder: Path, step: int) -> None:
+        request = trainer_pb2.Folder(path=str(folder))
+        await concurrently(rank.call(rank.trainer.LoadCheckpoint, request) for rank in self._ranks)
+        await self.publish(version=step)
+
+    async def export(self, checkpoint: Path, folder: Path) -> None:
+        lead, request = self._ranks[0], trainer_pb2.ExportRequest(checkpoint=str(checkpoint), destination=str(folder))
+        await lead.call(lead.trainer.Export, request)
+
+    async def _accumulate_in_step(self, groups: dict[int, Group]) -> Outcome:
+        is_measured, costs = self._tuner.has_measured, self._tuner.costs
+        parts = parts_by_model(list(groups.values()), self._spec)
+        plan = await asyncio.to_thread(plan_update, self._spec, costs, parts, self._activation_bytes, self._schedules)
+        programs = zip(self._ranks, plan.programs(), strict=True)
+        totals = await concurrently(accumulate(rank, _named_in(program, groups), program) for rank, program in programs)
+        return Outcome(
+            totals, predicted_seconds=plan.seconds + applying_seconds(self._spec, costs) if is_measured else None
+        )
+
+    async def _refresh(self, index: int, version: int) -> None:
+        """A trainer fetches from its own replica, which is nearest, and other workers spread over the replicas."""
+        worker, count = self._workers[index], len(self._ranks)
+        for model in copies_to_refresh(worker.roles, self._spec):
+            grid = grids(self._spec)[model]
+            replica = grid.position(index).replica if index < count else (index - count) % grid.replicas
+            holders = [
+                self._ranks[r]
+                for r in (range(count) if self._spec.workers.trainer.fully_sharded else grid.of_replica(replica))
+            ]
+            first = index % len(holders)  # so that they do not all wait on one rank at a time
+            sources = ["" if holder is worker else holder.address for holder in holders[first:] + holders[:first]]
+            await worker.call(
+                worker.weights.Pull, weights_pb2.PullRequest(model=model, version=version, sources=sources)
+            )
+
+
+def _named_in(program: Program, groups: dict[int, Group]) -> list[Group]:
+    parts = [part for batches in program.micro_batches.values() for batch in batches for part in batch.parts]
+    samples = {(part.group, member) for part in parts for member in part.lengths}
+    named = (groups[index] for index in sorted({part.group for part in parts}))
+    return keeping(named, lambda group, sample: (group.index, sample.member) in samples)

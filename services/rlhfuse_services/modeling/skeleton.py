@@ -1,0 +1,75 @@
+"""A model without its weights, and the reading of only those that a rank holds."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel, utils
+from transformers.modeling_utils import load_state_dict
+from transformers.utils.hub import cached_file
+
+from rlhfuse.spec.job import JobSpec
+from rlhfuse_services.modeling.attention import IMPLEMENTATION
+from rlhfuse_services.modeling.loading import blaming, new_value_head, refuse_lacking
+from rlhfuse_services.modeling.models import VALUE_HEAD
+from rlhfuse_services.modeling.pieces import Piece, Weight
+
+_WEIGHT_FILES = (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME, utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME)
+
+
+def build_skeleton(spec: JobSpec, role: str) -> PreTrainedModel:
+    """Its parameters are on the meta device. Its buffers, which no file holds, are real."""
+    path = spec.trained[role].path
+    kind: Any = AutoModelForCausalLM if role == "actor" else AutoModelForSequenceClassification
+    with blaming(spec.path_field(role), path), register_module_parameter_registration_hook(_on_meta):
+        config = AutoConfig.from_pretrained(
+            path, trust_remote_code=False, **{"num_labels": 1} if role == "critic" else {}
+        )
+        skeleton: PreTrainedModel = kind.from_config(config, dtype=torch.float32, attn_implementation=IMPLEMENTATION)
+        skeleton.eval()
+    return skeleton
+
+
+def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+
+def read_weights(weights: Sequence[Weight], skeleton: PreTrainedModel, spec: JobSpec, role: str) -> None:
+    """Files are mapped one at a time, so only the pages that hold these weights are read."""
+    path, field, prefix = spec.trained[role].path, spec.path_field(role), f"{skeleton.base_model_prefix}."
+    wanted: dict[str, list[Piece]] = {}
+    for piece in (piece for weight in weights for piece in weight.pieces()):
+        wanted.setdefault(piece.name.removeprefix(prefix), []).append(piece)
+    first_names: dict[nn.Parameter, str] = {}
+    tied_to = {name: first_names.setdefault(p, name) for name, p in skeleton.named_parameters(remove_duplicate=False)}
+
+    def fill(name: str, tensor: Tensor) -> None:
+        name = tied_to.get(name, name).removeprefix(prefix)
+        if name in wanted and tensor.shape == wanted[name][0].whole_shape:
+            for piece in wanted.pop(name):
+                piece.values.copy_(piece.within(tensor.contiguous()))
+
+    with blaming(field, path):
+        for file in _files(path):
+            for name, tensor in load_state_dict(file).items():
+                fill(name, tensor)
+    fill(VALUE_HEAD, new_value_head(skeleton.config.hidden_size, spec.training.seed))
+    refuse_lacking([pieces[0].name for pieces in wanted.values()], path, field)
+
+
+def _files(path: str) -> Iterator[str]:
+    for name in _WEIGHT_FILES:
+        with contextlib.suppress(OSError):
+            if found := cached_file(path, name):
+                break
+    else:
+        raise OSError(f"it has none of {', '.join(_WEIGHT_FILES)}")
+    if not name.endswith(".json"):
+        return iter([found])
+    shards = sorted(set(json.loads(Path(found).read_bytes())["weight_map"].values()))
+    return (str(cached_file(path, shard)) for shard in shards)
