@@ -22,6 +22,7 @@ from rlhfuse.scheduling.replay import need_of, replay, tasks_of
 from rlhfuse.scheduling.search import search
 from rlhfuse_services.modeling import linear
 from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.links import join_rendezvous, open_rendezvous
 from rlhfuse_services.samples import parts_by_model
 from rlhfuse_services.trainer import ranks as ranks_module
 from rlhfuse_services.trainer.executor import StageRun
@@ -95,7 +96,7 @@ def programs_for(spec, groups, order=None):
 
 def on_ranks(spec, work, *arguments):
     """Calls `work` with each rank's trainer, in a process of its own."""
-    count, rendezvous = spec.workers.trainer.ranks, ranks_module.open_rendezvous("127.0.0.1")
+    count, rendezvous = spec.workers.trainer.ranks, open_rendezvous("127.0.0.1")
     with ProcessPoolExecutor(count, _PROCESSES) as pool:
         calls = [pool.submit(_as_rank, spec, rank, rendezvous.port, work, arguments) for rank in range(count)]
         failures = [error for call in calls if (error := call.exception())]
@@ -110,7 +111,7 @@ def _as_rank(spec, rank, port, work, arguments):
     if spec.workers.trainer.uses_megatron:
         cuda_stand_ins.for_distributed_optimizer()
     ranks = ranks_module.Ranks(Device(torch.device("cpu")), rank, spec.workers.trainer.ranks)
-    ranks.join("127.0.0.1", port, deadline_seconds=40)
+    ranks.join(join_rendezvous("127.0.0.1", port, "test", 40), deadline_seconds=40)
     try:
         return work(Trainer(spec, ranks, {}), rank, *arguments)
     finally:

@@ -11,6 +11,7 @@ class Purpose(IntEnum):
     TOKENS = 1
     MINI_BATCHES = 2
     VALUE_HEAD = 3
+    VLLM_SEEDS = 4
 
 
 def random_stream(seed: int, purpose: Purpose, *key: int, skip: int = 0) -> np.random.Generator:

@@ -92,7 +92,7 @@ def test_moved_samples_go_on_as_if_they_had_stayed(new_pair, family_path, by_cac
     so_far = sum(group.part.work.units for group in pair.tails)
     assert pair.finish() == (0 if by_cache else so_far)
     pair.assert_as_if_unmoved()
-    token_bytes = 4 * torch.Size(pair.source.cache_layout.token_shape).numel()
+    token_bytes = 4 * torch.Size(pair.source.cache_layout.block_shape).numel()
     assert receipt.cache_bytes == by_cache * (so_far - len(pair.tails)) * token_bytes  # each prompt once
     assert (receipt.fallbacks, receipt.failure) == (0, "")
 

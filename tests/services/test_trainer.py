@@ -15,6 +15,7 @@ from rlhfuse_services.trainer import export
 from rlhfuse_services.trainer.ranks import Ranks
 from rlhfuse_services.trainer.trainer import Trainer
 from rlhfuse_services.weights import versioned
+from rlhfuse_services.weights.chunks import from_chunk, to_chunks
 
 
 def start(path, device, **training):
@@ -118,13 +119,13 @@ def test_export_survives_a_generation_config_that_transformers_would_not_save(de
 
 
 def test_weights_arrive_whole_or_not_at_all(actor_path, device, tmp_path, monkeypatch):
-    monkeypatch.setattr(versioned, "CHUNK_ELEMENTS", 100)
+    monkeypatch.setattr("rlhfuse_services.weights.chunks.CHUNK_ELEMENTS", 100)
     source, target = start(tiny.save(tmp_path, seed=1), device)[1], start(actor_path, device)[1]
     source.publish(1)
-    chunks = list(source.send(1))
+    chunks = list(map(from_chunk, to_chunks(source.pieces(1))))
     assert "lm_head.weight" not in {chunk.name for chunk in chunks}
 
-    for damaged in (chunks[:-1], chunks[:3] + chunks[4:], chunks[:2] + chunks[1:]):
+    for damaged in (chunks[:-1], chunks[:3] + chunks[4:], chunks[:2] + chunks[1:], chunks[::-1]):
         with pytest.raises(JobError, match=r"came without|have no place"):
             target.receive(damaged, 1)
         assert target.version == 0

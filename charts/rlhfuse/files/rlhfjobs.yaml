@@ -417,6 +417,15 @@ spec:
                     type: number
                     description: 'A separate upper range (DAPO uses 0.28). Default: `clipRange`.'
                     minimum: 0
+                  importanceSampling:
+                    type: boolean
+                    description: 'Weigh each token by its probability in the trainer over that in the sampler. Default: with
+                      vLLM or bfloat16.'
+                  importanceCap:
+                    description: The most that such a weight can be.
+                    ge: 1
+                    type: number
+                    default: 2.0
                   lossAggregation:
                     description: The mean over tokens; the mean of each sample's mean; or the sum divided by samples x 
                       `maxNewTokens`.
@@ -921,11 +930,18 @@ spec:
                         type: integer
                         default: 0
                       engine:
-                        description: The engine that samples.
-                        type: string
                         enum:
                         - torch
-                        default: torch
+                        - vllm
+                        type: string
+                        description: 'The engine that samples. Default: `vllm` where it is installed and each worker has a
+                          GPU of its own.'
+                      tensorParallel:
+                        description: Devices of each dedicated worker, which share the actor's matrices (`vllm`).
+                        maximum: 16
+                        minimum: 1
+                        type: integer
+                        default: 1
                       maxBatchSize:
                         description: Most samples that a worker decodes at once, in whole groups. Free memory may lower 
                           it.
@@ -939,6 +955,9 @@ spec:
                     - rule: self.replicas > 0 || !(has(self.resources) || has(self.podTemplate))
                       fieldPath: .replicas
                       message: is 0, so no pod would get this role's resources or podTemplate
+                    - rule: self.tensorParallel == 1 || self.replicas > 0 && has(self.engine) && self.engine == 'vllm'
+                      fieldPath: .tensorParallel
+                      message: 'needs dedicated replicas with engine: vllm'
                     default: {}
                   reward:
                     properties:
@@ -1275,6 +1294,13 @@ spec:
                       fieldPath: .fullySharded
                       message: is for the torch back end without pipeline stages
                     default: {}
+                  weightSync:
+                    enum:
+                    - broadcast
+                    - grpc
+                    type: string
+                    description: 'To all workers at once by torch.distributed, or to each by gRPC. Default: the first if each
+                      has its own GPU.'
                   healthDeadlineSeconds:
                     description: A worker that answers no health check for this long has failed.
                     exclusiveMinimum: true
@@ -1359,6 +1385,10 @@ spec:
                 'ppo': 1, 'rloo': 4, 'reinforce': 1}[self.algorithm.name]) <= 1048576"
               fieldPath: .training.promptsPerStep
               message: gives more than 1,048,576 samples a step
+            - rule: "!has(self.workers.generation.engine) || self.workers.generation.engine != 'vllm' || self.sampling.temperature
+                >= 0.01 && self.sampling.temperature <= 2.0"
+              fieldPath: .sampling.temperature
+              message: should be from 0.01 to 2.0 for the vllm engine
             - rule: "self.training.miniBatches <= self.training.promptsPerStep * (has(self.algorithm.groupSize) ? self.algorithm.groupSize
                 : {'grpo': 8, 'ppo': 1, 'rloo': 4, 'reinforce': 1}[self.algorithm.name])"
               fieldPath: .training.miniBatches

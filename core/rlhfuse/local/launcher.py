@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 
 from rlhfuse.errors import JobError, UserError
@@ -32,9 +33,9 @@ def run_locally(job: RLHFJob, output: Path) -> int:
         signal.signal(number, signal.default_int_handler)
     try:
         with ExitStack() as running:
-            workers = []
-            for index, plan in enumerate(plans):
-                arguments = ["--host", LOOPBACK, "--local-index", str(index), "--local-count", str(len(plans))]
+            workers, (*firsts, devices) = [], accumulate((plan.devices for plan in plans), initial=0)
+            for index, plan in zip(firsts, plans, strict=True):
+                arguments = ["--host", LOOPBACK, "--local-index", str(index), "--local-count", str(devices)]
                 workers.append(LocalProcess(plan.name, "rlhfuse_services.worker", arguments, environment))
                 running.callback(workers[-1].stop)
                 workers[-1].send_input("")

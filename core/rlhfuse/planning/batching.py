@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -54,3 +54,16 @@ def cut_by_budget(items: Sequence[Item], size: Callable[[Item], int], budget: in
     """Few and even batches of at most `budget`. An item over the budget is a batch by itself."""
     fewest = math.ceil(sum(min(size(item), budget) for item in items) / budget)
     return [batch for batch in balance(items, size, max(fewest, 1), budget) if batch]
+
+
+def consecutive_runs(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
+    """Batches of at most `budget` that keep the items' order. An item over the budget is a batch by itself."""
+    run, total = list[Item](), 0
+    for item in items:
+        if run and total + size(item) > budget:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += size(item)
+    if run:
+        yield run

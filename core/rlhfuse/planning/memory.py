@@ -10,12 +10,19 @@ from rlhfuse.planning.topology import Role, copies_to_refresh, plan_workers, run
 from rlhfuse.spec.job import JobSpec
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.5
+_VLLM_CACHE_SHARE = 0.8
 _RUNTIME_BYTES = 0.7e9  # torch itself, and a chunk of logits
 _SAVED_PER_HIDDEN = 8  # for the backward pass, per layer and token, beside two of the MLP's three widths
 
 
 def token_budget(requested: int | None, is_gpu: bool) -> int:
     return requested or (4096 if is_gpu else 512)
+
+
+def cache_share(spec: JobSpec) -> float:
+    """vLLM sleeps while its device has other work, so only gradients of an earlier round need room beside it."""
+    has_gradients = not spec.workers.generation.replicas and spec.takes_early_gradients and spec.sampling_rounds > 1
+    return _VLLM_CACHE_SHARE if spec.uses_vllm and not has_gradients else CACHE_SHARE_OF_FREE_MEMORY
 
 
 def saved_bytes_per_token(network: Network, hardware: Hardware) -> float:
@@ -44,7 +51,9 @@ def footprint(spec: JobSpec, sizes: JobSizes, hardware: Hardware, roles: Collect
     """`cached` is the tokens that its share of a step would put in the KV cache."""
     trains, generates, scores = Role.TRAINER in roles, Role.GENERATION in roles, runs_scoring_models(roles, spec)
     own = _training(spec, sizes, hardware) if trains else _Training()
-    copies = [sizes.trained[model] for model in copies_to_refresh(roles, spec)]
+    copies = [
+        sizes.trained[model] for model in copies_to_refresh(roles, spec) if model != "actor" or not spec.uses_vllm
+    ]
     weights = own.weights + MASTER_WEIGHT_BYTES * sum(network.parameters for network in copies)
     narrowed = sum(n.parameters - n.size.embeddings for n in sizes.frozen if n.has_logits)  # the reference's matrices
     frozen = MASTER_WEIGHT_BYTES * sum(network.parameters for network in sizes.frozen)
@@ -53,10 +62,11 @@ def footprint(spec: JobSpec, sizes: JobSizes, hardware: Hardware, roles: Collect
 
     training = own.weights + own.activations
     scoring = frozen + own.weights if hardware.is_gpu else 0  # early gradients may be there already
-    decoding_copy = sizes.actor.multiplied * hardware.element_bytes
-    room = max(0, hardware.memory - resident - decoding_copy) * CACHE_SHARE_OF_FREE_MEMORY
+    devices = spec.workers.generation.tensor_parallel
+    decoding_copy = (sizes.actor.parameters if spec.uses_vllm else sizes.actor.multiplied) * hardware.element_bytes
+    room = max(0, devices * (hardware.memory - resident) - decoding_copy) * cache_share(spec)
     cache = min(room, cached * sizes.actor.size.cache_elements_per_token * hardware.element_bytes)
-    return Footprint(resident + max(training, scoring, generates * (decoding_copy + cache)), room)
+    return Footprint(resident + max(training, scoring, generates * (decoding_copy + cache) / devices), room)
 
 
 def trainer_peak(spec: JobSpec, sizes: JobSizes, hardware: Hardware) -> float:

@@ -9,6 +9,9 @@ MEGATRON_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def check_splits(spec: JobSpec, sizes: JobSizes) -> None:
+    tensor, heads = spec.workers.generation.tensor_parallel, sizes.actor.size.cache_heads
+    if heads % tensor:
+        raise UserError(f"spec.workers.generation.tensorParallel: should divide the actor's {heads} key-value heads")
     for role, model in spec.trained.items():
         _check_split(spec.workers.trainer, role, sizes.configs[model.path], model.path)
 

@@ -33,13 +33,14 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class WorkerPlan:
-    """One process, with one device."""
+    """One process."""
 
     name: str
     roles: frozenset[Role]
     replica: str
     """The pod that it runs in."""
     local_rank: int
+    devices: int
 
 
 def plan_workers(workers: Workers) -> list[WorkerPlan]:
@@ -53,8 +54,10 @@ def plan_workers(workers: Workers) -> list[WorkerPlan]:
     plans = []
     for role, count in replicas.items():
         roles, ranks = frozenset({role, *hosted} if role is Role.TRAINER else {role}), ranks_per_replica(workers, role)
+        devices = workers.generation.tensor_parallel if role is Role.GENERATION else 1
         for replica in (f"{role}-{index}" for index in range(count)):
-            plans += [WorkerPlan(replica + f".{rank}" * (ranks > 1), roles, replica, rank) for rank in range(ranks)]
+            names = (replica + f".{rank}" * (ranks > 1) for rank in range(ranks))
+            plans += [WorkerPlan(name, roles, replica, rank, devices) for rank, name in enumerate(names)]
     return plans
 
 
@@ -71,7 +74,7 @@ def runs_scoring_models(roles: Collection[Role], spec: JobSpec) -> bool:
 def copies_to_refresh(roles: Collection[Role], spec: JobSpec) -> list[str]:
     """The trained models of which a worker holds a whole copy that no trainer of its own updates."""
     if Role.TRAINER in roles and spec.workers.trainer.shares_weights:
-        return []
+        return ["actor"] * (Role.GENERATION in roles and spec.uses_vllm)
     return ["actor"] * (Role.GENERATION in roles) + ["critic"] * (
         bool(spec.critic) and runs_scoring_models(roles, spec)
     )

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rlhfuse.spec.section import Contradiction, Count, NonNegative, Positive, Section, Share
+from rlhfuse.spec.section import Contradiction, Count, NonNegative, Number, Positive, Section, Share
 
 
 class PolicyGradient(Section):
@@ -18,6 +18,10 @@ class PolicyGradient(Section):
     """The importance ratio is clipped to 1 ± this."""
     clip_range_high: Positive | None = None
     """A separate upper range (DAPO uses 0.28). Default: `clipRange`."""
+    importance_sampling: bool | None = None
+    """Weigh each token by its probability in the trainer over that in the sampler. Default: with vLLM or bfloat16."""
+    importance_cap: Annotated[Number, Field(ge=1)] = 2.0
+    """The most that such a weight can be."""
     loss_aggregation: Literal["token", "sequence", "constant"] = "token"
     """The mean over tokens; the mean of each sample's mean; or the sum divided by samples x `maxNewTokens`."""
     mask_truncated: bool = False

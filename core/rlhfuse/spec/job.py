@@ -14,6 +14,7 @@ from rlhfuse.spec.training import Sampling, Training
 from rlhfuse.spec.workers import Fusion, Workers
 
 MAX_SAMPLES_PER_STEP = 1 << 20
+VLLM_TEMPERATURES = (0.01, 2.0)
 HUB_SCHEME = "hf://"
 
 
@@ -75,9 +76,18 @@ class JobSpec(ClusterFields):
         return {"actor": self.models.actor} | ({"critic": self.critic} if self.critic else {})
 
     def with_trainer(self, **changes: Any) -> Self:
+        return self.with_workers(trainer=self.workers.trainer.model_copy(update=changes))
+
+    def with_generation(self, **changes: Any) -> Self:
+        return self.with_workers(generation=self.workers.generation.model_copy(update=changes))
+
+    def with_workers(self, **changes: Any) -> Self:
         """The changes are not validated."""
-        workers = self.workers.model_copy(update={"trainer": self.workers.trainer.model_copy(update=changes)})
-        return self.model_copy(update={"workers": workers})
+        return self.model_copy(update={"workers": self.workers.model_copy(update=changes)})
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.workers.generation.engine == "vllm"
 
     def path_field(self, role: str) -> str:
         """Where the manifest names a language model."""
@@ -148,6 +158,9 @@ class JobSpec(ClusterFields):
             )
         if training.mini_batches > samples:
             raise Contradiction("training.miniBatches", f"is more than the {samples} samples of a step")
+        low, high = VLLM_TEMPERATURES
+        if self.uses_vllm and not low <= self.sampling.temperature <= high:
+            raise Contradiction("sampling.temperature", f"should be from {low} to {high} for the vllm engine")
         if isinstance(algorithm, Reinforce) and samples < 2:
             raise Contradiction("training.promptsPerStep", "the baseline needs 2 or more samples a step")
         if self.overlong_penalty and self.overlong_penalty.buffer_tokens > self.sampling.max_new_tokens:

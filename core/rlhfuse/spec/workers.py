@@ -27,10 +27,18 @@ class DedicatedWorkers(Pods):
 class GenerationWorkers(DedicatedWorkers):
     replicas: DedicatedReplicas = 0
     """Dedicated generation workers. At 0 the trainer's workers generate."""
-    engine: Literal["torch"] = "torch"
-    """The engine that samples."""
+    engine: Literal["torch", "vllm"] | None = None
+    """The engine that samples. Default: `vllm` where it is installed and each worker has a GPU of its own."""
+    tensor_parallel: Annotated[Count, Field(le=MAX_DEVICES_PER_REPLICA)] = 1
+    """Devices of each dedicated worker, which share the actor's matrices (`vllm`)."""
     max_batch_size: Count = 256
     """Most samples that a worker decodes at once, in whole groups. Free memory may lower it."""
+
+    @model_validator(mode="after")
+    def _check_tensor_parallel(self) -> Self:
+        if self.tensor_parallel > 1 and not (self.replicas and self.engine == "vllm"):
+            raise Contradiction("tensorParallel", "needs dedicated replicas with engine: vllm")
+        return self
 
 
 class RewardWorkers(DedicatedWorkers):
@@ -99,7 +107,7 @@ class TrainerWorkers(Pods):
 
     @property
     def shares_weights(self) -> bool:
-        """It trains the very models that generate and score in its workers."""
+        """It trains the very models that its workers score with, and that the torch engine samples from."""
         return not (self.is_in_step or self.uses_megatron)
 
     @property
@@ -134,6 +142,8 @@ class Workers(Section):
     """The workers that score them."""
     trainer: TrainerWorkers = TrainerWorkers()
     """The workers that update the weights."""
+    weight_sync: Literal["broadcast", "grpc"] | None = None
+    """To all workers at once by torch.distributed, or to each by gRPC. Default: the first if each has its own GPU."""
     health_deadline_seconds: Seconds = 60
     """A worker that answers no health check for this long has failed."""
     call_deadline_seconds: Seconds = 21_600

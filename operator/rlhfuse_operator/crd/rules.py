@@ -2,7 +2,7 @@
 
 from rlhfuse.cluster.kubectl import Object
 from rlhfuse.spec.algorithm import Grpo, Ppo, Reinforce, Rloo
-from rlhfuse.spec.job import MAX_SAMPLES_PER_STEP, JobSpec
+from rlhfuse.spec.job import MAX_SAMPLES_PER_STEP, VLLM_TEMPERATURES, JobSpec
 from rlhfuse.spec.pods import MAIN_CONTAINER, Container
 from rlhfuse.spec.rewards import PythonReward
 from rlhfuse.spec.workers import MAX_REPLICAS, GenerationWorkers, RewardWorkers, TrainerWorkers
@@ -70,7 +70,14 @@ _DEDICATED = [
 _BY_SECTION = {
     Grpo: _IN_GROUPS,
     Rloo: _IN_GROUPS,
-    GenerationWorkers: _DEDICATED,
+    GenerationWorkers: [
+        *_DEDICATED,
+        rule(
+            "tensorParallel",
+            "self.tensorParallel == 1 || self.replicas > 0 && has(self.engine) && self.engine == 'vllm'",
+            "needs dedicated replicas with engine: vllm",
+        ),
+    ],
     RewardWorkers: _DEDICATED,
     TrainerWorkers: _trainer_rules(),
     PythonReward: [
@@ -104,6 +111,12 @@ _BY_SECTION = {
             "training.promptsPerStep",
             f"{_SAMPLES} <= {MAX_SAMPLES_PER_STEP}",
             f"gives more than {MAX_SAMPLES_PER_STEP:,} samples a step",
+        ),
+        rule(
+            "sampling.temperature",
+            "!has(self.workers.generation.engine) || self.workers.generation.engine != 'vllm' || "
+            "self.sampling.temperature >= {} && self.sampling.temperature <= {}".format(*VLLM_TEMPERATURES),
+            "should be from {} to {} for the vllm engine".format(*VLLM_TEMPERATURES),
         ),
         rule("training.miniBatches", f"self.training.miniBatches <= {_SAMPLES}", "is more than the samples of a step"),
         rule(

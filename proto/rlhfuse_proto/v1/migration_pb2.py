@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from rlhfuse_proto.v1 import samples_pb2 as rlhfuse__proto_dot_v1_dot_samples__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n rlhfuse_proto/v1/migration.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1erlhfuse_proto/v1/samples.proto\"m\n\x0c\x41\x64optRequest\x12!\n\x06groups\x18\x01 \x03(\x0b\x32\x11.rlhfuse.v1.Group\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x16\n\x0eweight_version\x18\x03 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_source\x18\x04 \x01(\t\"B\n\x07Receipt\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x01 \x01(\x04\x12\x11\n\tfallbacks\x18\x02 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\"$\n\x12\x46\x65tchCachesRequest\x12\x0e\n\x06groups\x18\x01 \x03(\r\"S\n\nCacheChunk\x12\x16\n\x0eweight_version\x18\x01 \x01(\x04\x12\r\n\x05label\x18\x02 \x01(\x06\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x32\xfc\x01\n\tMigration\x12\x33\n\x04Lift\x12\x16.google.protobuf.Empty\x1a\x11.rlhfuse.v1.Group0\x01\x12\x36\n\x05\x41\x64opt\x12\x18.rlhfuse.v1.AdoptRequest\x1a\x13.rlhfuse.v1.Receipt\x12G\n\x0b\x46\x65tchCaches\x12\x1e.rlhfuse.v1.FetchCachesRequest\x1a\x16.rlhfuse.v1.CacheChunk0\x01\x12\x39\n\x07Release\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n rlhfuse_proto/v1/migration.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1erlhfuse_proto/v1/samples.proto\"m\n\x0c\x41\x64optRequest\x12!\n\x06groups\x18\x01 \x03(\x0b\x32\x11.rlhfuse.v1.Group\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x16\n\x0eweight_version\x18\x03 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_source\x18\x04 \x01(\t\"B\n\x07Receipt\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x01 \x01(\x04\x12\x11\n\tfallbacks\x18\x02 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\"$\n\x12\x46\x65tchCachesRequest\x12\x0e\n\x06groups\x18\x01 \x03(\r\"f\n\nCacheChunk\x12\x16\n\x0eweight_version\x18\x01 \x01(\x04\x12\r\n\x05label\x18\x02 \x01(\x06\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x11\n\tis_absent\x18\x05 \x01(\x08\x32\xfc\x01\n\tMigration\x12\x33\n\x04Lift\x12\x16.google.protobuf.Empty\x1a\x11.rlhfuse.v1.Group0\x01\x12\x36\n\x05\x41\x64opt\x12\x18.rlhfuse.v1.AdoptRequest\x1a\x13.rlhfuse.v1.Receipt\x12G\n\x0b\x46\x65tchCaches\x12\x1e.rlhfuse.v1.FetchCachesRequest\x1a\x16.rlhfuse.v1.CacheChunk0\x01\x12\x39\n\x07Release\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,7 +40,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FETCHCACHESREQUEST']._serialized_start=288
   _globals['_FETCHCACHESREQUEST']._serialized_end=324
   _globals['_CACHECHUNK']._serialized_start=326
-  _globals['_CACHECHUNK']._serialized_end=409
-  _globals['_MIGRATION']._serialized_start=412
-  _globals['_MIGRATION']._serialized_end=664
+  _globals['_CACHECHUNK']._serialized_end=428
+  _globals['_MIGRATION']._serialized_start=431
+  _globals['_MIGRATION']._serialized_end=683
 # @@protoc_insertion_point(module_scope)

@@ -80,8 +80,8 @@ global___FetchCachesRequest = FetchCachesRequest
 
 @typing.final
 class CacheChunk(google.protobuf.message.Message):
-    """The next tokens of one sequence, as [token, layer, key or value, head, width]. A group sends its prompt, then each
-    of its samples.
+    """The next blocks of one sequence, in the engine's own layout. A group sends the blocks that its samples share, then
+    those of each sample.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -90,11 +90,14 @@ class CacheChunk(google.protobuf.message.Message):
     LABEL_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    IS_ABSENT_FIELD_NUMBER: builtins.int
     weight_version: builtins.int
     label: builtins.int
     """a digest of the step, the sample, its tokens, the cache's layout and the chunk's place"""
     checksum: builtins.int
     data: builtins.bytes
+    is_absent: builtins.bool
+    """the group's only chunk, where the source had not computed all its tokens"""
     def __init__(
         self,
         *,
@@ -102,7 +105,8 @@ class CacheChunk(google.protobuf.message.Message):
         label: builtins.int = ...,
         checksum: builtins.int = ...,
         data: builtins.bytes = ...,
+        is_absent: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "data", b"data", "label", b"label", "weight_version", b"weight_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "data", b"data", "is_absent", b"is_absent", "label", b"label", "weight_version", b"weight_version"]) -> None: ...
 
 global___CacheChunk = CacheChunk

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erlhfuse_proto/v1/weights.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\">\n\x0bPullRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0f\n\x07sources\x18\x03 \x03(\t\".\n\x0c\x46\x65tchRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\"W\n\x0bWeightChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\x04\x12\x0e\n\x06\x63olumn\x18\x03 \x01(\x04\x12\x0f\n\x07\x63olumns\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x32\x80\x01\n\x07Weights\x12\x37\n\x04Pull\x12\x17.rlhfuse.v1.PullRequest\x1a\x16.google.protobuf.Empty\x12<\n\x05\x46\x65tch\x12\x18.rlhfuse.v1.FetchRequest\x1a\x17.rlhfuse.v1.WeightChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erlhfuse_proto/v1/weights.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\"H\n\x0bPullRequest\x12(\n\x06wanted\x18\x01 \x01(\x0b\x32\x18.rlhfuse.v1.ModelVersion\x12\x0f\n\x07sources\x18\x02 \x03(\t\"C\n\x0cModelVersion\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x13\n\x0bin_bfloat16\x18\x03 \x01(\x08\"W\n\x0bWeightChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\x04\x12\x0e\n\x06\x63olumn\x18\x03 \x01(\x04\x12\x0f\n\x07\x63olumns\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x32\xbf\x01\n\x07Weights\x12\x37\n\x04Pull\x12\x17.rlhfuse.v1.PullRequest\x1a\x16.google.protobuf.Empty\x12<\n\x05\x46\x65tch\x12\x18.rlhfuse.v1.ModelVersion\x1a\x17.rlhfuse.v1.WeightChunk0\x01\x12=\n\tBroadcast\x12\x18.rlhfuse.v1.ModelVersion\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +33,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rlhfuse_proto.v1.weights_pb
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PULLREQUEST']._serialized_start=75
-  _globals['_PULLREQUEST']._serialized_end=137
-  _globals['_FETCHREQUEST']._serialized_start=139
-  _globals['_FETCHREQUEST']._serialized_end=185
-  _globals['_WEIGHTCHUNK']._serialized_start=187
-  _globals['_WEIGHTCHUNK']._serialized_end=274
-  _globals['_WEIGHTS']._serialized_start=277
-  _globals['_WEIGHTS']._serialized_end=405
+  _globals['_PULLREQUEST']._serialized_end=147
+  _globals['_MODELVERSION']._serialized_start=149
+  _globals['_MODELVERSION']._serialized_end=216
+  _globals['_WEIGHTCHUNK']._serialized_start=218
+  _globals['_WEIGHTCHUNK']._serialized_end=305
+  _globals['_WEIGHTS']._serialized_start=308
+  _globals['_WEIGHTS']._serialized_end=499
 # @@protoc_insertion_point(module_scope)

@@ -16,11 +16,10 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class PullRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    MODEL_FIELD_NUMBER: builtins.int
-    VERSION_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
-    model: builtins.str
-    version: builtins.int
+    @property
+    def wanted(self) -> global___ModelVersion: ...
     @property
     def sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """ranks that hold the model between them; an empty address is this worker"""
@@ -28,31 +27,35 @@ class PullRequest(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        model: builtins.str = ...,
-        version: builtins.int = ...,
+        wanted: global___ModelVersion | None = ...,
         sources: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "sources", b"sources", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["wanted", b"wanted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["sources", b"sources", "wanted", b"wanted"]) -> None: ...
 
 global___PullRequest = PullRequest
 
 @typing.final
-class FetchRequest(google.protobuf.message.Message):
+class ModelVersion(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    IN_BFLOAT16_FIELD_NUMBER: builtins.int
     model: builtins.str
     version: builtins.int
+    in_bfloat16: builtins.bool
+    """for a broadcast whose receivers keep no more than that"""
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         version: builtins.int = ...,
+        in_bfloat16: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_bfloat16", b"in_bfloat16", "model", b"model", "version", b"version"]) -> None: ...
 
-global___FetchRequest = FetchRequest
+global___ModelVersion = ModelVersion
 
 @typing.final
 class WeightChunk(google.protobuf.message.Message):

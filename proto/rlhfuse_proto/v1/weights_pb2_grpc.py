@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class WeightsStub(object):
-    """Weights go from worker to worker. The coordinator only says who pulls from whom.
+    """Weights go from worker to worker. The coordinator only says who gets them from whom.
     """
 
     def __init__(self, channel):
@@ -43,13 +43,18 @@ class WeightsStub(object):
                 _registered_method=True)
         self.Fetch = channel.unary_stream(
                 '/rlhfuse.v1.Weights/Fetch',
-                request_serializer=rlhfuse__proto_dot_v1_dot_weights__pb2.FetchRequest.SerializeToString,
+                request_serializer=rlhfuse__proto_dot_v1_dot_weights__pb2.ModelVersion.SerializeToString,
                 response_deserializer=rlhfuse__proto_dot_v1_dot_weights__pb2.WeightChunk.FromString,
+                _registered_method=True)
+        self.Broadcast = channel.unary_unary(
+                '/rlhfuse.v1.Weights/Broadcast',
+                request_serializer=rlhfuse__proto_dot_v1_dot_weights__pb2.ModelVersion.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
 
 
 class WeightsServicer(object):
-    """Weights go from worker to worker. The coordinator only says who pulls from whom.
+    """Weights go from worker to worker. The coordinator only says who gets them from whom.
     """
 
     def Pull(self, request, context):
@@ -60,7 +65,15 @@ class WeightsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """In the order of the tensors' names.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Broadcast(self, request, context):
+        """Takes part in the model's broadcast, as all members of the worker's route must at once.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -75,8 +88,13 @@ def add_WeightsServicer_to_server(servicer, server):
             ),
             'Fetch': grpc.unary_stream_rpc_method_handler(
                     servicer.Fetch,
-                    request_deserializer=rlhfuse__proto_dot_v1_dot_weights__pb2.FetchRequest.FromString,
+                    request_deserializer=rlhfuse__proto_dot_v1_dot_weights__pb2.ModelVersion.FromString,
                     response_serializer=rlhfuse__proto_dot_v1_dot_weights__pb2.WeightChunk.SerializeToString,
+            ),
+            'Broadcast': grpc.unary_unary_rpc_method_handler(
+                    servicer.Broadcast,
+                    request_deserializer=rlhfuse__proto_dot_v1_dot_weights__pb2.ModelVersion.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,7 +105,7 @@ def add_WeightsServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Weights(object):
-    """Weights go from worker to worker. The coordinator only says who pulls from whom.
+    """Weights go from worker to worker. The coordinator only says who gets them from whom.
     """
 
     @staticmethod
@@ -132,8 +150,35 @@ class Weights(object):
             request,
             target,
             '/rlhfuse.v1.Weights/Fetch',
-            rlhfuse__proto_dot_v1_dot_weights__pb2.FetchRequest.SerializeToString,
+            rlhfuse__proto_dot_v1_dot_weights__pb2.ModelVersion.SerializeToString,
             rlhfuse__proto_dot_v1_dot_weights__pb2.WeightChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Broadcast(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rlhfuse.v1.Weights/Broadcast',
+            rlhfuse__proto_dot_v1_dot_weights__pb2.ModelVersion.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -19,7 +19,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class WeightsStub:
-    """Weights go from worker to worker. The coordinator only says who pulls from whom."""
+    """Weights go from worker to worker. The coordinator only says who gets them from whom."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Pull: grpc.UnaryUnaryMultiCallable[
@@ -29,12 +29,19 @@ class WeightsStub:
     """Brings this worker's copy of a trained model to the version, by calling Fetch on each source."""
 
     Fetch: grpc.UnaryStreamMultiCallable[
-        rlhfuse_proto.v1.weights_pb2.FetchRequest,
+        rlhfuse_proto.v1.weights_pb2.ModelVersion,
         rlhfuse_proto.v1.weights_pb2.WeightChunk,
     ]
+    """In the order of the tensors' names."""
+
+    Broadcast: grpc.UnaryUnaryMultiCallable[
+        rlhfuse_proto.v1.weights_pb2.ModelVersion,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Takes part in the model's broadcast, as all members of the worker's route must at once."""
 
 class WeightsAsyncStub:
-    """Weights go from worker to worker. The coordinator only says who pulls from whom."""
+    """Weights go from worker to worker. The coordinator only says who gets them from whom."""
 
     Pull: grpc.aio.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.weights_pb2.PullRequest,
@@ -43,12 +50,19 @@ class WeightsAsyncStub:
     """Brings this worker's copy of a trained model to the version, by calling Fetch on each source."""
 
     Fetch: grpc.aio.UnaryStreamMultiCallable[
-        rlhfuse_proto.v1.weights_pb2.FetchRequest,
+        rlhfuse_proto.v1.weights_pb2.ModelVersion,
         rlhfuse_proto.v1.weights_pb2.WeightChunk,
     ]
+    """In the order of the tensors' names."""
+
+    Broadcast: grpc.aio.UnaryUnaryMultiCallable[
+        rlhfuse_proto.v1.weights_pb2.ModelVersion,
+        google.protobuf.empty_pb2.Empty,
+    ]
+    """Takes part in the model's broadcast, as all members of the worker's route must at once."""
 
 class WeightsServicer(metaclass=abc.ABCMeta):
-    """Weights go from worker to worker. The coordinator only says who pulls from whom."""
+    """Weights go from worker to worker. The coordinator only says who gets them from whom."""
 
     @abc.abstractmethod
     def Pull(
@@ -61,8 +75,17 @@ class WeightsServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Fetch(
         self,
-        request: rlhfuse_proto.v1.weights_pb2.FetchRequest,
+        request: rlhfuse_proto.v1.weights_pb2.ModelVersion,
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[rlhfuse_proto.v1.weights_pb2.WeightChunk], collections.abc.AsyncIterator[rlhfuse_proto.v1.weights_pb2.WeightChunk]]: ...
+    ) -> typing.Union[collections.abc.Iterator[rlhfuse_proto.v1.weights_pb2.WeightChunk], collections.abc.AsyncIterator[rlhfuse_proto.v1.weights_pb2.WeightChunk]]:
+        """In the order of the tensors' names."""
+
+    @abc.abstractmethod
+    def Broadcast(
+        self,
+        request: rlhfuse_proto.v1.weights_pb2.ModelVersion,
+        context: _ServicerContext,
+    ) -> typing.Union[google.protobuf.empty_pb2.Empty, collections.abc.Awaitable[google.protobuf.empty_pb2.Empty]]:
+        """Takes part in the model's broadcast, as all members of the worker's route must at once."""
 
 def add_WeightsServicer_to_server(servicer: WeightsServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

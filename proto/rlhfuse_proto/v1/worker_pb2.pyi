@@ -35,12 +35,16 @@ class PrepareResponse(google.protobuf.message.Message):
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     ELEMENT_BYTES_FIELD_NUMBER: builtins.int
     RENDEZVOUS_PORT_FIELD_NUMBER: builtins.int
+    GPU_UUID_FIELD_NUMBER: builtins.int
+    HAS_VLLM_FIELD_NUMBER: builtins.int
     device: builtins.str
     memory_bytes: builtins.int
     """that are free before it loads anything"""
     element_bytes: builtins.int
     """of the type that it computes in"""
     rendezvous_port: builtins.int
+    gpu_uuid: builtins.str
+    has_vllm: builtins.bool
     def __init__(
         self,
         *,
@@ -48,8 +52,10 @@ class PrepareResponse(google.protobuf.message.Message):
         memory_bytes: builtins.int = ...,
         element_bytes: builtins.int = ...,
         rendezvous_port: builtins.int = ...,
+        gpu_uuid: builtins.str = ...,
+        has_vllm: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "element_bytes", b"element_bytes", "memory_bytes", b"memory_bytes", "rendezvous_port", b"rendezvous_port"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "element_bytes", b"element_bytes", "gpu_uuid", b"gpu_uuid", "has_vllm", b"has_vllm", "memory_bytes", b"memory_bytes", "rendezvous_port", b"rendezvous_port"]) -> None: ...
 
 global___PrepareResponse = PrepareResponse
 
@@ -65,7 +71,7 @@ class StartRequest(google.protobuf.message.Message):
     RENDEZVOUS_PORT_FIELD_NUMBER: builtins.int
     spec_json: builtins.str
     rank: builtins.int
-    """of a trainer"""
+    """among all workers, of which the trainers come first"""
     rendezvous_host: builtins.str
     rendezvous_port: builtins.int
     @property
@@ -110,10 +116,13 @@ class StartResponse(google.protobuf.message.Message):
     MODEL_FINGERPRINTS_FIELD_NUMBER: builtins.int
     FREE_BYTES_FIELD_NUMBER: builtins.int
     HAS_ASYNC_FUNCTION_FIELD_NUMBER: builtins.int
+    CACHE_BYTES_FIELD_NUMBER: builtins.int
     context_window: builtins.int
     """the smallest among this worker's language models; 0 if it has none"""
     free_bytes: builtins.int
     has_async_function: builtins.bool
+    cache_bytes: builtins.int
+    """that its engine has room for"""
     @property
     def model_fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """by the model's place in the spec"""
@@ -125,8 +134,9 @@ class StartResponse(google.protobuf.message.Message):
         model_fingerprints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         free_bytes: builtins.int = ...,
         has_async_function: builtins.bool = ...,
+        cache_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["context_window", b"context_window", "free_bytes", b"free_bytes", "has_async_function", b"has_async_function", "model_fingerprints", b"model_fingerprints"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "context_window", b"context_window", "free_bytes", b"free_bytes", "has_async_function", b"has_async_function", "model_fingerprints", b"model_fingerprints"]) -> None: ...
 
 global___StartResponse = StartResponse
 

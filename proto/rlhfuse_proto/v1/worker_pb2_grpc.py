@@ -63,7 +63,7 @@ class WorkerServicer(object):
     """
 
     def Prepare(self, request, context):
-        """Picks the worker's device. The first trainer also opens the place where the ranks find each other.
+        """Picks the worker's device. The first trainer also opens the place where workers find each other.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

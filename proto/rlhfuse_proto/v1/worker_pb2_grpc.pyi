@@ -26,7 +26,7 @@ class WorkerStub:
         rlhfuse_proto.v1.worker_pb2.PrepareRequest,
         rlhfuse_proto.v1.worker_pb2.PrepareResponse,
     ]
-    """Picks the worker's device. The first trainer also opens the place where the ranks find each other."""
+    """Picks the worker's device. The first trainer also opens the place where workers find each other."""
 
     Start: grpc.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.worker_pb2.StartRequest,
@@ -53,7 +53,7 @@ class WorkerAsyncStub:
         rlhfuse_proto.v1.worker_pb2.PrepareRequest,
         rlhfuse_proto.v1.worker_pb2.PrepareResponse,
     ]
-    """Picks the worker's device. The first trainer also opens the place where the ranks find each other."""
+    """Picks the worker's device. The first trainer also opens the place where workers find each other."""
 
     Start: grpc.aio.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.worker_pb2.StartRequest,
@@ -82,7 +82,7 @@ class WorkerServicer(metaclass=abc.ABCMeta):
         request: rlhfuse_proto.v1.worker_pb2.PrepareRequest,
         context: _ServicerContext,
     ) -> typing.Union[rlhfuse_proto.v1.worker_pb2.PrepareResponse, collections.abc.Awaitable[rlhfuse_proto.v1.worker_pb2.PrepareResponse]]:
-        """Picks the worker's device. The first trainer also opens the place where the ranks find each other."""
+        """Picks the worker's device. The first trainer also opens the place where workers find each other."""
 
     @abc.abstractmethod
     def Start(

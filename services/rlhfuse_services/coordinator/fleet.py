@@ -10,6 +10,7 @@ from google.protobuf.empty_pb2 import Empty
 from rlhfuse.data.rows import Prompt
 from rlhfuse.planning.costs import Hardware
 from rlhfuse.planning.memory import CACHE_SHARE_OF_FREE_MEMORY
+from rlhfuse.planning.settling import Machine
 from rlhfuse.planning.topology import Role, plan_workers
 from rlhfuse.planning.trace import Trace
 from rlhfuse.planning.work import Activity, Span, Work
@@ -51,12 +52,12 @@ class Fleet:
     def health_watches(self) -> list[Coroutine[Any, Any, None]]:
         return [worker.watch_health() for worker in self.workers]
 
-    async def prepare(self) -> Hardware:
-        """Has the workers pick their devices. Returns that of the trainer with the least memory."""
+    async def prepare(self) -> list[Machine]:
+        """Has the workers pick their devices."""
         self._devices = await concurrently(
             w.call(w.worker.Prepare, worker_pb2.PrepareRequest(opens_rendezvous=w is self._lead)) for w in self.workers
         )
-        return _hardware(min(self._of(Role.TRAINER, self._devices), key=lambda device: device.memory_bytes))
+        return [Machine(_hardware(device), device.gpu_uuid, device.has_vllm) for device in self._devices]
 
     async def start(self, spec: JobSpec, columns: Sequence[str]) -> Started:
         def request(rank: int, worker: Peer) -> worker_pb2.StartRequest:
@@ -71,15 +72,15 @@ class Fleet:
 
         spec_json = spec.model_dump_json()
         answers = await concurrently(w.call(w.worker.Start, request(rank, w)) for rank, w in enumerate(self.workers))
-        free = [answer.free_bytes for answer in answers]
-        generator = min(self._of(Role.GENERATION, range(len(free))), key=free.__getitem__)
+        generator = min(self._of(Role.GENERATION, range(len(answers))), key=lambda index: answers[index].cache_bytes)
         self.hardware = _hardware(self._devices[generator], any(answer.has_async_function for answer in answers))
         return Started(
             window=min(answer.context_window for answer in answers if answer.context_window),
             devices=sorted({device.device for device in self._devices}),
             model_fingerprints={place: mark for answer in answers for place, mark in answer.model_fingerprints.items()},
-            cache_bytes=free[generator] * CACHE_SHARE_OF_FREE_MEMORY,
-            activation_bytes=min(self._of(Role.TRAINER, free)) * CACHE_SHARE_OF_FREE_MEMORY,
+            cache_bytes=answers[generator].cache_bytes,
+            activation_bytes=min(answer.free_bytes for answer in self._of(Role.TRAINER, answers))
+            * CACHE_SHARE_OF_FREE_MEMORY,
         )
 
     async def encode(self, prompts: Sequence[Prompt]) -> Sequence[worker_pb2.EncodedPrompt]:

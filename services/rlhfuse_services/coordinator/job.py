@@ -6,7 +6,7 @@ from rlhfuse.data.rows import Row, column_names, read_rows
 from rlhfuse.destination import Destination
 from rlhfuse.errors import JobError, UserError
 from rlhfuse.planning.costs import Costs
-from rlhfuse.planning.memory import sharded_if_needed
+from rlhfuse.planning.settling import settled
 from rlhfuse.planning.sizes import JobSizes
 from rlhfuse.preflight import check_models
 from rlhfuse.spec.job import RLHFJob
@@ -42,8 +42,8 @@ async def _train(
     checkpoints = Checkpoints(folder.place.checkpoints)
     position = checkpoints.latest()
     progress.say(f"{job.metadata.name}: loading models on {len(fleet.workers)} worker(s)")
-    spec = sharded_if_needed(job.spec, sizes, await fleet.prepare())
-    if spec is not job.spec:
+    spec = settled(job.spec, sizes, await fleet.prepare())
+    if spec.workers.trainer != job.spec.workers.trainer:
         progress.say("Whole copies of the trained models would not fit, so the trainers shard them")
     started = await fleet.start(spec, column_names(rows))
     tuner = Tuner(spec, Costs.estimated(sizes, fleet.hardware, started.cache_bytes))
@@ -53,7 +53,8 @@ async def _train(
     if position.step:
         await trainers.load_checkpoint(checkpoints.folder(position.step), position.step)
     start = f"resuming after step {position.step}" if position.step else "starting"
-    progress.say(f"{spec.algorithm.name} on {', '.join(started.devices)}, {start}; writing to {folder.place.path}")
+    devices = ", ".join(started.devices) + " with vLLM" * spec.uses_vllm
+    progress.say(f"{spec.algorithm.name} on {devices}, {start}; writing to {folder.place.path}")
 
     progress.begin(kept[-1] if kept else None)
     with progress.live():

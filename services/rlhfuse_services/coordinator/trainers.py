@@ -1,17 +1,21 @@
 """The calls that update the weights, and bring them to where they are needed."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from rlhfuse.planning.grid import fused_groups, grids
+from google.protobuf.empty_pb2 import Empty
+
+from rlhfuse.planning.grid import fused_groups
 from rlhfuse.planning.pipelines import plan_update
 from rlhfuse.planning.program import PROGRAM_JSON, Program
 from rlhfuse.planning.schedule_cache import ScheduleCache
 from rlhfuse.planning.shares import share_out
 from rlhfuse.planning.stage_costs import applying_seconds
-from rlhfuse.planning.topology import Role, copies_to_refresh
+from rlhfuse.planning.topology import Role
+from rlhfuse.planning.weight_routes import Route, is_broadcast, routes
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1 import trainer_pb2, weights_pb2
 from rlhfuse_services.coordinator.concurrency import concurrently
@@ -41,6 +45,8 @@ class Trainers:
             ScheduleCache(fused_groups(spec)),
         )
 
+        self._routes = {model: routes(spec, model) for model in spec.trained}
+
     async def accumulate(self, update: Update) -> Outcome:
         groups = {group.index: group for group in needing_a_pass(update.groups, self._spec)}
         if self._spec.workers.trainer.is_in_step:
@@ -59,7 +65,10 @@ class Trainers:
         """Names the trainers' weights `version`, and brings every other copy to them."""
         request = trainer_pb2.PublishRequest(version=version)
         await concurrently(rank.call(rank.trainer.Publish, request) for rank in self._ranks)
-        await concurrently(self._refresh(index, version) for index in range(len(self._workers)))
+        for model, own in self._routes.items():  # in turn, as a worker may have a part in the broadcast of each
+            is_narrow = model == "actor" and self._spec.uses_vllm and self._tuner.costs.hardware.element_bytes == 2
+            wanted = weights_pb2.ModelVersion(model=model, version=version, in_bfloat16=is_narrow)
+            await concurrently(call for route in own for call in self._refreshing(route, wanted))
 
     async def save_checkpoint(self, folder: Path) -> None:
         request = trainer_pb2.Folder(path=str(folder))
@@ -84,20 +93,15 @@ class Trainers:
             totals, predicted_seconds=plan.seconds + applying_seconds(self._spec, costs) if is_measured else None
         )
 
-    async def _refresh(self, index: int, version: int) -> None:
-        """A trainer fetches from its own replica, which is nearest, and other workers spread over the replicas."""
-        worker, count = self._workers[index], len(self._ranks)
-        for model in copies_to_refresh(worker.roles, self._spec):
-            grid = grids(self._spec)[model]
-            replica = grid.position(index).replica if index < count else (index - count) % grid.replicas
-            holders = [
-                self._ranks[r]
-                for r in (range(count) if self._spec.workers.trainer.fully_sharded else grid.of_replica(replica))
-            ]
-            first = index % len(holders)  # so that they do not all wait on one rank at a time
-            sources = ["" if holder is worker else holder.address for holder in holders[first:] + holders[:first]]
-            await worker.call(
-                worker.weights.Pull, weights_pb2.PullRequest(model=model, version=version, sources=sources)
+    def _refreshing(self, route: Route, wanted: weights_pb2.ModelVersion) -> Iterator[Coroutine[Any, Any, Empty]]:
+        workers = self._workers
+        if is_broadcast(self._spec, route):
+            yield from (workers[index].call(workers[index].weights.Broadcast, wanted) for index in route.members)
+            return
+        for index in route.receivers:
+            sources = ["" if holder == index else workers[holder].address for holder in route.holders]
+            yield workers[index].call(
+                workers[index].weights.Pull, weights_pb2.PullRequest(wanted=wanted, sources=sources)
             )
 
 

@@ -1,11 +1,15 @@
 """Which samples are decoding, and where each lies in the cache. Touches no tensor."""
 
+import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from rlhfuse_services.samples import Group
+import numpy as np
+
+from rlhfuse.errors import JobError
+from rlhfuse_services.samples import Group, Sample
 
 Item = TypeVar("Item")
 
@@ -18,6 +22,22 @@ class Decoding:
     member: int
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, group: Group, sample: Sample) -> "Decoding":
+        return cls(group, sample.member, sample.completion_ids.tolist(), sample.logprobs.tolist())
+
+    def append(self, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            raise JobError("the actor's logits are not finite; if it has diverged, lower spec.training.learningRate")
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+
+    def as_sample(self, weight_version: int, stop_ids: Collection[int]) -> Sample:
+        ids, logprobs = np.array(self.token_ids, np.int32), np.array(self.logprobs, np.float32)
+        return Sample(
+            self.member, weight_version, ids, logprobs, stopped=any(i in stop_ids for i in self.token_ids[-1:])
+        )
 
     @property
     def next_input(self) -> int:

@@ -12,7 +12,10 @@ class Engine(Migrating, Protocol):
         """Queues every member of each group. Refuses any version but that of its weights."""
 
     def advance(self) -> list[tuple[Group, Sample]]:
-        """Decodes one token for each running sample, and returns those that finished."""
+        """Decodes on for a moment, and returns the samples that finished."""
+
+    def make_room(self) -> None:
+        """Gives up the device's memory for other work, unless it has samples."""
 
     @property
     def is_idle(self) -> bool: ...

@@ -61,6 +61,9 @@ class TorchEngine:
         self._device.timeline.add(Activity.DECODE, began, work)
         return [(decoding.group, self._sample(decoding)) for decoding in finished]
 
+    def make_room(self) -> None:
+        """It frees its cache whenever it runs out of samples."""
+
     def lift(self) -> Lifted:
         """The tails' caches are views, so nothing is copied."""
         tails = [self._tail(cohort, self._arriving.get(cohort[0].group, ())) for cohort in self._waiting]

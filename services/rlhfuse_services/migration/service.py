@@ -12,7 +12,7 @@ from rlhfuse.planning.work import Activity, Work
 from rlhfuse_proto.v1 import samples_pb2
 from rlhfuse_proto.v1.migration_pb2 import AdoptRequest, CacheChunk, FetchCachesRequest, Receipt
 from rlhfuse_proto.v1.migration_pb2_grpc import MigrationServicer, MigrationStub
-from rlhfuse_services.migration.chunks import BadTransfer, Stamp, receive, send, sequence_lengths
+from rlhfuse_services.migration.chunks import BadTransfer, Stamp, receive, send
 from rlhfuse_services.migration.tail import Layers, Lifted, Migrating, Tail
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.samples import Group
@@ -34,7 +34,7 @@ class MigrationService(MigrationServicer):
 
     def FetchCaches(self, request: FetchCachesRequest, context: grpc.ServicerContext) -> Iterator[CacheChunk]:
         tails, step, weight_version = self._lifted
-        held = {tail.group.index: tail for tail in tails if tail.caches}
+        held = {tail.group.index: tail for tail in tails}
         for index in request.groups:
             if index not in held:
                 raise JobError(f"the source holds no cache of group {index}")
@@ -48,12 +48,14 @@ class MigrationService(MigrationServicer):
         groups = [decode_group(message) for message in request.groups]
         stamp = Stamp(request.step, request.weight_version, self._engine.cache_layout)
         # A group that was still waiting for its first token has no cache.
-        wanted = [group for group in groups if request.cache_source and group.samples[0].length]
+        wanted = [group for group in groups if request.cache_source and any(s.length for s in group.samples)]
         caches, failure = self._fetch(request.cache_source, wanted, stamp) if wanted else ({}, "")
         tails = [Tail(group, caches.get(group, ())) for group in groups]
         self._device.run(self._engine.adopt, Lifted(tails, request.step, request.weight_version))
         fallbacks = sum(len(group.samples) for group in wanted if group not in caches)
-        return Receipt(cache_bytes=_size(list(caches), stamp), fallbacks=fallbacks, failure=failure)
+        return Receipt(
+            cache_bytes=_size([group for group in caches if caches[group]], stamp), fallbacks=fallbacks, failure=failure
+        )
 
     def _fetch(self, source: str, groups: Sequence[Group], stamp: Stamp) -> tuple[dict[Group, list[Layers]], str]:
         """The caches that arrived whole, and why the rest did not."""
@@ -74,4 +76,4 @@ class MigrationService(MigrationServicer):
 
 
 def _size(groups: Sequence[Group], stamp: Stamp) -> int:
-    return stamp.token_bytes * sum(sum(sequence_lengths(group)) for group in groups)
+    return stamp.layout.block_bytes * sum(sum(stamp.layout.sequence_blocks(group)) for group in groups)

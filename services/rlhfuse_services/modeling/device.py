@@ -61,6 +61,12 @@ class Device:
         reusable = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
         return torch.cuda.mem_get_info(self.place)[0] // self._sharers + reusable
 
+    def release_spare_memory(self) -> None:
+        """For another process on the same GPU."""
+        self.frozen.send_home()
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+
     def tensor(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=self.place)
 

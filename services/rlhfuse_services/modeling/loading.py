@@ -1,7 +1,7 @@
 """Loads models and tokenizers, and refuses those that would run but give a wrong result."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -76,10 +76,10 @@ def new_value_head(width: int, seed: int) -> torch.Tensor:
     return torch.tensor(random_stream(seed, Purpose.VALUE_HEAD).normal(0, 1 / width, (1, width)), dtype=torch.float32)
 
 
-def fingerprint(module: torch.nn.Module) -> str:
+def fingerprint(tensors: Iterable[torch.Tensor]) -> str:
     """Tells one set of weights from another by a sample of every tensor, whatever they are named."""
-    flat = (tensor.detach().reshape(-1) for tensor in module.parameters())
-    samples = sorted(tensor[:: len(tensor) // 1021 + 1].cpu().numpy().tobytes() for tensor in flat)
+    flat = (tensor.detach().reshape(-1) for tensor in tensors)
+    samples = sorted(tensor[:: len(tensor) // 1021 + 1].float().cpu().numpy().tobytes() for tensor in flat)
     return hashlib.sha256(b"".join(samples)).hexdigest()
 
 

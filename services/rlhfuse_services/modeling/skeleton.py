@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel, utils
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+    PreTrainedModel,
+    utils,
+)
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 
@@ -32,6 +40,8 @@ def build_skeleton(spec: JobSpec, role: str) -> PreTrainedModel:
         )
         skeleton: PreTrainedModel = kind.from_config(config, dtype=torch.float32, attn_implementation=IMPLEMENTATION)
         skeleton.eval()
+    with contextlib.suppress(OSError):  # without that file, it follows from the config
+        skeleton.generation_config = GenerationConfig.from_pretrained(path)
     return skeleton
 
 
@@ -39,27 +49,28 @@ def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
 
-def read_weights(weights: Sequence[Weight], skeleton: PreTrainedModel, spec: JobSpec, role: str) -> None:
-    """Files are mapped one at a time, so only the pages that hold these weights are read."""
+def stored_tensors(skeleton: PreTrainedModel, spec: JobSpec, role: str) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter once. Files are mapped one at a time, so only the pages that are used are read."""
     path, field, prefix = spec.trained[role].path, spec.path_field(role), f"{skeleton.base_model_prefix}."
-    wanted: dict[str, list[Piece]] = {}
-    for piece in (piece for weight in weights for piece in weight.pieces()):
-        wanted.setdefault(piece.name.removeprefix(prefix), []).append(piece)
-    first_names: dict[nn.Parameter, str] = {}
-    tied_to = {name: first_names.setdefault(p, name) for name, p in skeleton.named_parameters(remove_duplicate=False)}
-
-    def fill(name: str, tensor: Tensor) -> None:
-        name = tied_to.get(name, name).removeprefix(prefix)
-        if name in wanted and tensor.shape == wanted[name][0].whole_shape:
-            for piece in wanted.pop(name):
-                piece.values.copy_(piece.within(tensor.contiguous()))
-
+    unread = {parameter: name for name, parameter in skeleton.named_parameters()}
+    by_name = {name.removeprefix(prefix): each for name, each in skeleton.named_parameters(remove_duplicate=False)}
     with blaming(field, path):
         for file in _files(path):
             for name, tensor in load_state_dict(file).items():
-                fill(name, tensor)
-    fill(VALUE_HEAD, new_value_head(skeleton.config.hidden_size, spec.training.seed))
-    refuse_lacking([pieces[0].name for pieces in wanted.values()], path, field)
+                if (parameter := by_name.get(name.removeprefix(prefix))) in unread and tensor.shape == parameter.shape:
+                    yield unread.pop(parameter), tensor
+    if VALUE_HEAD in unread.values():
+        yield unread.pop(by_name[VALUE_HEAD]), new_value_head(skeleton.config.hidden_size, spec.training.seed)
+    refuse_lacking(unread.values(), path, field)
+
+
+def read_weights(weights: Sequence[Weight], skeleton: PreTrainedModel, spec: JobSpec, role: str) -> None:
+    wanted = defaultdict[str, list[Piece]](list)
+    for piece in (piece for weight in weights for piece in weight.pieces()):
+        wanted[piece.name].append(piece)
+    for name, tensor in stored_tensors(skeleton, spec, role):
+        for piece in wanted[name]:
+            piece.values.copy_(piece.within(tensor.contiguous()))
 
 
 def _files(path: str) -> Iterator[str]:

@@ -41,3 +41,10 @@ def decode_completion(tokenizer: Any, prompt_ids: list[int], ids: list[int]) -> 
 def _encode_bare(tokenizer: Any, text: str) -> list[int]:
     ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     return ids
+
+
+def stop_ids(model: Any, tokenizer: Any) -> list[int]:
+    for ids in (model.generation_config.eos_token_id, model.config.eos_token_id, tokenizer.eos_token_id):
+        if ids is not None:
+            return [ids] if isinstance(ids, int) else list(ids)
+    return []

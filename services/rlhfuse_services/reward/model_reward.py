@@ -28,7 +28,7 @@ class ModelRewardSource:
         self._tokenizer = load_tokenizer(reward.path, f"{field}.path")
         self.module, _ = load_module(AutoModelForSequenceClassification, reward.path, f"{field}.path", device)
         self._config: Any = self.module.config.get_text_config()
-        self.fingerprint = fingerprint(self.module)
+        self.fingerprint = fingerprint(self.module.parameters())
         fit_kernels(self.module, device)
         for layer in self.module.modules():
             if isinstance(layer, torch.nn.Linear) and layer.out_features == self._config.num_labels:

@@ -1,7 +1,7 @@
 """The Reward gRPC service: everything that a finished sample needs before it can be trained on."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,10 +34,12 @@ class RewardService(RewardServicer):
     tokenizer: Any
     device: Device
     budget: int
+    make_room: Callable[[], None]
 
     def RunModels(self, request_iterator: Messages, context: grpc.ServicerContext) -> Messages:
         groups, run = [decode_group(message) for message in request_iterator], self.device.run
         with self.device.timeline.recording(Activity.SCORE, one_pass(group.part for group in groups)):
+            run(self.make_room)
             run(self.device.frozen.bring)
             with self._scoring(self.reward_models, groups):  # they tokenize meanwhile, and take turns on the device
                 if self.reference:

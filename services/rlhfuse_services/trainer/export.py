@@ -1,6 +1,5 @@
 """Writes a checkpoint's actor for `from_pretrained`, one file at a time."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
-from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from rlhfuse.spec.job import JobSpec
@@ -26,8 +24,6 @@ class Exporter:
         skeleton = build_skeleton(spec, "actor")
         self._config, self._generation_config, self._tokenizer = skeleton.config, skeleton.generation_config, tokenizer
         self._config.architectures = [type(skeleton).__name__]
-        with contextlib.suppress(OSError):
-            self._generation_config = GenerationConfig.from_pretrained(spec.models.actor.path)
 
     def export(self, source: Path, folder: Path) -> None:
         shapes = {n.removeprefix(_ACTOR): s for n, s in checkpoint.shapes(source).items() if n.startswith(_ACTOR)}

@@ -1,5 +1,6 @@
 """Per-token losses. Nothing here takes a mean: the sums are divided once, when the update is applied."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Self
@@ -48,6 +49,12 @@ def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, algorithm: Algorith
     high = algorithm.clip_range_high or algorithm.clip_range
     plain, clipped = ratio * advantages, ratio.clamp(1 - algorithm.clip_range, 1 + high) * advantages
     return -torch.minimum(plain, clipped), clipped < plain
+
+
+def truncated_importance(logprobs: Tensor, old_logprobs: Tensor, targets: Targets, cap: float) -> Tensor:
+    """The factor that makes a token's ratio one to the sampler's probability, and at most `cap`. It has no gradient."""
+    to_sampler = (logprobs.detach() - targets.logprobs).clamp(max=math.log(cap))
+    return (to_sampler - (logprobs.detach() - old_logprobs)).exp()
 
 
 def k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rlhfuse.spec.algorithm import Ppo
 from rlhfuse.spec.job import JobSpec
-from rlhfuse_services.trainer.losses import Targets, clipped_surrogate, clipped_value_loss, k3
+from rlhfuse_services.trainer.losses import Targets, clipped_surrogate, clipped_value_loss, k3, truncated_importance
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Objective:
     spec: JobSpec
     totals: LossTotals
     is_first_update: bool
+    weighs_importance: bool
 
     def policy_loss(self, logprobs: Tensor, targets: Targets) -> Tensor:
         old_logprobs, totals = targets.logprobs, self.totals
@@ -30,6 +31,8 @@ class Objective:
             old_logprobs = logprobs.detach()
             totals.logprob_gap = max(totals.logprob_gap, float((old_logprobs - targets.logprobs).abs().max()))
         losses, is_clipped = clipped_surrogate(logprobs - old_logprobs, targets.advantages, self.spec.algorithm)
+        if self.weighs_importance:
+            losses = losses * truncated_importance(logprobs, old_logprobs, targets, self.spec.algorithm.importance_cap)
         if coefficient := self.spec.kl_in_loss:
             losses = losses + coefficient * k3(logprobs, targets.reference_logprobs)
         loss = losses @ targets.weights

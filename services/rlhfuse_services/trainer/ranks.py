@@ -1,6 +1,5 @@
-"""The trainers' process group: how ranks find each other, and what they send and sum."""
+"""The trainers' process group: what its ranks send and sum."""
 
-import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -11,15 +10,9 @@ from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
 from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.links import wire_device
 
 _MOST_PENDING_SENDS = 8  # each holds its tensor
-
-
-def open_rendezvous(host: str) -> distributed.TCPStore:
-    # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    return distributed.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 class Ranks:
@@ -28,15 +21,14 @@ class Ranks:
         self._groups: dict[tuple[tuple[int, ...], ...], ProcessGroup] = {}
         self._sends: deque[tuple[Any, Tensor]] = deque()
 
-    def join(self, host: str, port: int, deadline_seconds: float) -> None:
-        self._deadline, device = timedelta(seconds=deadline_seconds), self.device
-        store = distributed.TCPStore(host, port, timeout=self._deadline)
-        store.set(f"gpu/{self.rank}", str(torch.cuda.get_device_properties(device.place).uuid) if device.is_gpu else "")
-        gpus = {store.get(f"gpu/{other}") for other in range(self.count)}
-        has_nccl = len(gpus - {b""}) == self.count  # NCCL refuses two ranks on one GPU
-        self._wire = device.place if has_nccl else torch.device("cpu")  # gloo sends from host memory only
+    def join(self, store: distributed.Store, deadline_seconds: float) -> None:
+        self._deadline, self._wire = (
+            timedelta(seconds=deadline_seconds),
+            wire_device(store, self.rank, self.count, self.device),
+        )
+        backend = "nccl" if self._wire.type == "cuda" else "gloo"
         distributed.init_process_group(
-            "nccl" if has_nccl else "gloo", store=store, rank=self.rank, world_size=self.count, timeout=self._deadline
+            backend, store=store, rank=self.rank, world_size=self.count, timeout=self._deadline
         )
 
     def own_group(self, groups: Iterable[Iterable[int]]) -> ProcessGroup:

@@ -1,6 +1,6 @@
 """The Trainer gRPC service."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import grpc
@@ -17,8 +17,9 @@ from rlhfuse_services.wire.codec import decode_group
 
 
 class TrainerService(TrainerServicer):
-    def __init__(self, trainer: Trainer, exporter: Exporter, device: Device) -> None:
+    def __init__(self, trainer: Trainer, exporter: Exporter, device: Device, make_room: Callable[[], None]) -> None:
         self._trainer, self._exporter, self._device, self._run = trainer, exporter, device, device.run
+        self._make_room = make_room
 
     def Accumulate(
         self, request_iterator: Iterator[messages.Assignment], context: grpc.ServicerContext
@@ -32,9 +33,11 @@ class TrainerService(TrainerServicer):
         work = one_pass(group.part for group in groups)
         with self._device.timeline.recording(Activity.GRADIENT, work, not program):  # its tasks record themselves
             self._run(self._device.frozen.send_home)
+            self._run(self._make_room)
             return messages.LossTotals(**vars(self._run(self._trainer.accumulate, groups, program)))
 
     def Apply(self, request: messages.ApplyRequest, context: grpc.ServicerContext) -> messages.ApplyResponse:
+        self._run(self._make_room)
         norms = self._run(self._trainer.apply, request.denominator, request.learning_rate_share)
         return messages.ApplyResponse(gradient_norms=norms)
 

@@ -21,6 +21,8 @@ class Trainer:
     def __init__(self, spec: JobSpec, ranks: Ranks, shared: Mapping[str, Versioned[TokenModel]]) -> None:
         """It trains the `shared` models in place, and loads its own part of any other."""
         self._spec, self._ranks = spec, ranks
+        wanted, numerics_differ = spec.algorithm.importance_sampling, spec.uses_vllm or ranks.device.dtype.itemsize < 4
+        self._weighs_importance = numerics_differ if wanted is None else wanted
         self.learners = {name: build_learner(spec, name, ranks, shared.get(name)) for name in spec.trained}
 
     def accumulate(self, groups: Sequence[Group], program: Program | None = None) -> LossTotals:
@@ -37,9 +39,8 @@ class Trainer:
         totals, runs = LossTotals(), {}
         for name, learner in self.learners.items():
             # Ranks that share matrices all compute the same loss, and the first reports it.
-            objective = Objective(
-                self._spec, LossTotals() if learner.place.position.slot else totals, not actor.is_changing
-            )
+            own = LossTotals() if learner.place.position.slot else totals
+            objective = Objective(self._spec, own, not actor.is_changing, self._weighs_importance)
             loss = objective.policy_loss if name == "actor" else objective.value_loss
             runs[name] = StageRun(learner, groups, program.micro_batches[name], loss, is_timed)
         execute(program, runs, self._ranks)

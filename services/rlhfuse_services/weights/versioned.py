@@ -1,69 +1,78 @@
 """A trained model with the version of its weights: the number of steps that they have been trained for."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Generic, TypeVar
-
-import torch
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
 from rlhfuse.errors import JobError
-from rlhfuse_proto.v1.weights_pb2 import WeightChunk
 from rlhfuse_services.modeling.models import TokenModel
 from rlhfuse_services.modeling.pieces import Piece
-from rlhfuse_services.wire.codec import decode_floats, encode_floats
 
 Model = TypeVar("Model", bound=TokenModel, covariant=True)
 
-CHUNK_ELEMENTS = 1 << 18
+
+class Copy(Protocol):
+    """A whole model that follows the trainer's."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def receive(self, pieces: Iterable[Piece], version: int) -> None:
+        """They come in the order of their names. After a failure the model is unusable until a whole transfer."""
 
 
 @dataclass
-class Versioned(Generic[Model]):
+class Version:
     name: str
-    model: Model
-    version: int = 0
-    is_changing: bool = False
+    version: int = field(default=0, kw_only=True)
+    is_changing: bool = field(default=False, kw_only=True)
     """The weights have begun to move on from `version`, and are not yet any other."""
+
+    def require(self, version: int) -> None:
+        if self.is_changing or version != self.version:
+            state = "partly updated from" if self.is_changing else "at"
+            raise JobError(f"the {self.name}'s weights are {state} version {self.version}, and {version} is needed")
+
+    def publish(self, version: int) -> None:
+        self.version, self.is_changing = version, False
+
+    def checked(self, pieces: Iterable[Piece], shapes: Mapping[str, tuple[int, ...]], version: int) -> Iterator[Piece]:
+        """Passes the pieces on, and fails unless they fill tensors of these shapes exactly once."""
+        filled, seen, last = dict.fromkeys(shapes, 0), set[tuple[str, int, int]](), ""
+        for piece in pieces:
+            (rows, columns), shape = piece.values.shape, shapes.get(piece.name, (0,))
+            fits = piece.row + rows <= shape[0] and piece.column + columns <= math.prod(shape[1:])
+            if not fits or piece.name < last or (place := (piece.name, piece.row, piece.column)) in seen:
+                raise JobError(f"the {self.name}'s weights have no place for {piece.name}[{piece.row}, {piece.column}]")
+            seen.add(place)
+            self.is_changing, last = True, piece.name
+            filled[piece.name] += rows * columns
+            yield piece
+        if lacking := [name for name, shape in shapes.items() if filled[name] != math.prod(shape)]:
+            raise JobError(f"version {version} of the {self.name}'s weights came without {', '.join(lacking[:5])}")
+
+
+@dataclass
+class Versioned(Version, Generic[Model]):
+    model: Model
 
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.model.module.parameters())
 
     def at(self, version: int) -> Model:
-        if self.is_changing or version != self.version:
-            state = "partly updated from" if self.is_changing else "at"
-            raise JobError(f"the {self.name}'s weights are {state} version {self.version}, and {version} is needed")
+        self.require(version)
         return self.model
 
-    def publish(self, version: int) -> None:
-        self.version, self.is_changing = version, False
+    def pieces(self, version: int) -> list[Piece]:
+        """By name: what this rank holds, less what another rank of its replica sends. A tied weight goes once."""
+        weights = (weight for weight in self.at(version).stage.weights if not weight.is_copy)
+        return sorted((piece for weight in weights for piece in weight.pieces()), key=lambda piece: piece.name)
 
-    def send(self, version: int) -> Iterator[WeightChunk]:
-        """What this rank holds, less what another rank of its replica sends. A tied weight goes once."""
-        for weight in self.at(version).stage.weights:
-            for piece in () if weight.is_copy else weight.pieces():
-                columns = piece.values.shape[1]
-                rows = max(1, CHUNK_ELEMENTS // columns)
-                for index, block in enumerate(piece.values.split(rows)):
-                    place = {"row": piece.row + index * rows, "column": piece.column, "columns": columns}
-                    yield WeightChunk(name=piece.name, **place, data=encode_floats(block.cpu().numpy()))
-
-    def receive(self, chunks: Iterable[WeightChunk], version: int) -> None:
-        """Writes in place, so it needs no second copy. After a failure the model is unusable until a whole transfer."""
-        targets = {piece.name: piece.values for weight in self.model.stage.weights for piece in weight.pieces()}
-        filled, seen = dict.fromkeys(targets, 0), set[tuple[str, int, int]]()
-        for chunk in chunks:
-            values = torch.tensor(decode_floats(chunk.data)).view(-1, chunk.columns)
-            place = chunk.name, chunk.row, chunk.column
-            target = Piece(chunk.name, (), *place[1:], values).within(targets.get(chunk.name, torch.empty(1, 0)))
-            if place in seen or target.shape != values.shape:
-                raise JobError(
-                    f"the {self.name}'s weights have no place for {chunk.name}[{chunk.row}:, {chunk.column}:]"
-                )
-            self.is_changing = True
-            target.copy_(values)
-            filled[chunk.name] += values.numel()
-            seen.add(place)
-        if lacking := [name for name, target in targets.items() if filled[name] != target.numel()]:
-            raise JobError(f"version {version} of the {self.name}'s weights came without {', '.join(lacking[:5])}")
+    def receive(self, pieces: Iterable[Piece], version: int) -> None:
+        """Writes in place, so it needs no second copy."""
+        targets = {piece.name: piece for weight in self.model.stage.weights for piece in weight.pieces()}
+        for piece in self.checked(pieces, {name: target.whole_shape for name, target in targets.items()}, version):
+            piece.within(targets[piece.name].values).copy_(piece.values)
         self.publish(version)

@@ -3,6 +3,7 @@
 import importlib
 import json
 import time
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import grpc
@@ -40,7 +41,7 @@ class Host(WorkerServicer):
     def Prepare(self, request: messages.PrepareRequest, context: grpc.ServicerContext) -> messages.PrepareResponse:
         importlib.import_module(_ASSEMBLY)  # waits for the import that `serve` began: torch's is not thread-safe
         from rlhfuse_services.modeling.device import Device
-        from rlhfuse_services.trainer.ranks import open_rendezvous
+        from rlhfuse_services.modeling.links import gpu_identity, open_rendezvous
 
         self._device = device = Device.pick(*self._place)
         self._rendezvous = open_rendezvous(self._listen_host) if request.opens_rendezvous else None
@@ -49,6 +50,8 @@ class Host(WorkerServicer):
             memory_bytes=device.free_bytes(),
             element_bytes=device.dtype.itemsize,
             rendezvous_port=self._rendezvous.port if self._rendezvous else 0,
+            gpu_uuid=gpu_identity(device),
+            has_vllm=bool(find_spec("vllm")),
         )
 
     def Start(self, request: messages.StartRequest, context: grpc.ServicerContext) -> messages.StartResponse:
@@ -60,7 +63,8 @@ class Host(WorkerServicer):
         return messages.StartResponse(
             context_window=assembly.context_window,
             model_fingerprints=assembly.fingerprints,
-            free_bytes=assembly.device.free_bytes(),
+            free_bytes=assembly.free_bytes,
+            cache_bytes=assembly.cache_bytes,
             has_async_function=assembly.has_async_function,
         )
 
