@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from rlhfuse.schedule.formats import Model, ProblemFile, read_problem
-from rlhfuse.scheduling.bound import lower_bound
+from rlhfuse.scheduling.bound import bound_of
+from rlhfuse.scheduling.graph import Graph
 from rlhfuse.scheduling.problem import Problem
 from rlhfuse.scheduling.search import search
 from rlhfuse.scheduling.serial import serial
@@ -54,11 +55,11 @@ def profiled(seed: int) -> Problem:
 
 
 def report(name: str, problem: Problem, paper: float, arguments: argparse.Namespace) -> float:
-    """Returns the gap to the bound, in percent."""
+    """Returns the gap, in percent, to the bound for micro-batches that are taken in order."""
     problem = replace(problem, splits_backward=arguments.split_backward)
     began = time.perf_counter()
     found = search(problem, arguments.seconds, arguments.seed)
-    seconds, bound = time.perf_counter() - began, lower_bound(problem)
+    seconds, bound = time.perf_counter() - began, bound_of(Graph.of(problem), in_order=True)
     gap = round(100 * (found.makespan / bound - 1), 6) + 0.0  # never a negative zero
     print(
         f"{name:24}{serial(problem).makespan:9.1f}{paper:9.1f}{found.makespan:9.1f}{bound:9.1f}{gap:8.2f}"

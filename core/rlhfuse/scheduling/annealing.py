@@ -15,6 +15,7 @@ from rlhfuse.scheduling.sweeps import Heat
 from rlhfuse.scheduling.walk import Walk
 
 _HOT, _COLD = 1.0, 0.1  # temperatures are in mean task lengths
+_QUENCHES = ((0.2, 8), (0.4, 32), (0.6, 128), (0.6, 512))  # temperature and sweeps; short budgets end among these
 _START_PULLS = (0.0, 1.0, 3.0)
 _SWEEPS = 128  # of the shortest attempt's first cooling
 _SETBACK = 0.2  # how much slower a reheated schedule may typically be, and still be carried on with
@@ -53,14 +54,15 @@ class Annealer:
 
     def shorten(self, starts: Iterator[Ordering]) -> Iterator[None]:
         """Ends at the goal. Each attempt cools a new start, and then reheats parts of it until that stops helping."""
-        for attempt, length in enumerate(_luby()):
+        for temperature, sweeps in _QUENCHES:
+            yield from self._cool(self.best, self._heat(temperature, pull=0.0, window=1.0), sweeps)
+        for length in _luby():
             if self._is_at_goal():
                 return
-            start, pull = (next(starts), self._pick(_START_PULLS)) if attempt else (self.best, 0.0)
-            current = yield from self._cool(start, self._heat(_HOT, pull, window=1.0), _SWEEPS * length)
-            patience = _PATIENCE * length if attempt else 0
+            heat = self._heat(_HOT, self._pick(_START_PULLS), window=1.0)
+            current = yield from self._cool(next(starts), heat, _SWEEPS * length)
             least, failures = current.makespan, 0
-            while failures < patience and not self._is_at_goal():
+            while failures < _PATIENCE * length and not self._is_at_goal():
                 found = yield from self._cool(current, self._reheat(_FOR_LATENCY), _FOR_LATENCY.sweeps)
                 if is_within(found.makespan, current.makespan + _SETBACK * self._unit * self._random.exponential()):
                     current = found

@@ -14,6 +14,7 @@ from rlhfuse.scheduling.problem import Problem, Schedule, Task, is_within
 from rlhfuse.scheduling.replay import replay
 from rlhfuse.scheduling.starts import FIXED_STARTS, fitting_serial, list_schedules
 
+_STARTS_SHARE = 0.2  # of a short budget, the rest of which annealing puts to better use
 _LATENCY_SHARE = 0.9
 _RULES_PER_START = 4
 
@@ -53,9 +54,9 @@ def _search_group(
     listed = list_schedules(graph, random)
     for found in itertools.islice(listed, FIXED_STARTS):
         best = min(best, found or best)
-        if seconds is not None and time.monotonic() > began + seconds:
-            return best
-    if seconds is None:
+        if seconds is not None and time.monotonic() > began + _STARTS_SHARE * seconds:
+            break
+    if seconds is None or time.monotonic() > began + seconds:
         return best
 
     from rlhfuse.scheduling.annealing import Annealer
