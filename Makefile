@@ -9,6 +9,8 @@ IMAGES ?= operator cpu cuda
 BUILD_IMAGE ?= docker build
 PUSH_IMAGE ?= docker push
 IMAGE_ARGUMENTS_operator := --build-arg EXTRA=operator
+# The full base image has the C compiler that vLLM's Triton kernels need at run time.
+IMAGE_ARGUMENTS_cuda := --build-arg BASE_IMAGE=python:3.12-bookworm --build-arg EXTRA=engines --build-arg PINS=cuda
 IMAGE_ARGUMENTS_cpu := --build-arg TORCH_BACKEND=cpu
 
 .PHONY: demo test test-cluster test-engines lint generate check-generated images bench bench-fusion bench-pipelines bench-cluster
@@ -78,17 +80,8 @@ check-generated: generate
 	$(BIN)/python $(INSTALL) --requirement $<
 	@touch $@
 
-# Megatron-Core needs Python 3.12. micromamba brings that, and a torch without gigabytes of CUDA.
-.venv-engines/.ready: pyproject.toml requirements/engines.txt
-	@rm -rf .venv-engines
-	if command -v micromamba >/dev/null && ! command -v nvidia-smi >/dev/null; then \
-		micromamba create --quiet --yes --prefix $(CURDIR)/.venv-engines --channel conda-forge python=3.12 'pytorch=2.13.0=cpu*' pip; \
-	else \
-		$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("install micromamba, or set PYTHON to 3.12 or later")' \
-		&& $(PYTHON) -m venv .venv-engines; \
-	fi
-	.venv-engines/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[megatron]' \
-		--requirement requirements/engines.txt
+.venv-engines/.ready: pyproject.toml requirements/engines.txt .ci/engines-environment
+	PYTHON=$(PYTHON) .ci/engines-environment $(@D)
 	@touch $@
 
 # Apart from .venv: stubs from this old generator load on every protobuf that we support, and it pins an old one.

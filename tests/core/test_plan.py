@@ -68,16 +68,33 @@ def test_models_too_large_for_a_device_are_split(plan, tmp_path):
     (tmp_path / "critic").mkdir()
     (tmp_path / "critic" / "config.json").write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 4}))
     settings = ["algorithm={name: ppo}", f"models.critic.path={tmp_path / 'critic'}", "training.optimizer=adamw"]
-    settings.append("workers.trainer.resources={limits: {nvidia.com/gpu: 1}}")
+    settings.append("workers.trainer.resources={limits: {nvidia.com/gpu: 1, memory: 64Gi, cpu: 0.5}}")
     status, printed = plan("--device", "989", "80", "3350", "400", "--devices=16", "--set", *settings)
     workers = Workers.model_validate(YAML(typ="safe").load(printed.out)["workers"])
     trainer = workers.trainer
     assert (status, trainer.ranks + workers.generation.replicas + workers.reward.replicas) == (0, 16)
     assert trainer.is_in_step
-    assert trainer.resources.limits["nvidia.com/gpu"] == str(trainer.devices_per_replica)
+    ranks = trainer.devices_per_replica
+    assert ranks > 1
+    assert trainer.resources.limits == {
+        "nvidia.com/gpu": f"{ranks}",
+        "memory": f"{64 * ranks}Gi",
+        "cpu": f"{ranks // 2}",
+    }
     assert trainer.devices_per_replica % max(trainer.actor_split.tensor, trainer.critic_split.tensor) == 0
     assert "does not fit" not in printed.out.splitlines()[2]
     assert "does not fit" in printed.out.splitlines()[4]
+
+
+def test_what_the_manifest_rules_out_is_not_recommended(plan):
+    settings = ["training.optimizer=adamw", "workers.trainer={backend: torch, fullySharded: false}"]
+    _, printed = plan("--device", "989", "80", "3350", "900", "--devices=8", "--set", *settings)
+    trainer = YAML(typ="safe").load(printed.out)["workers"]["trainer"]
+    assert (trainer["fullySharded"], "tensorParallel" in trainer, trainer["pipelineParallel"] > 1) == (
+        False,
+        False,
+        True,
+    )
 
 
 def test_tensor_parallelism_needs_a_quick_link(plan):

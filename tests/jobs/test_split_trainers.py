@@ -53,7 +53,7 @@ def test_fused_pipelines_equal_one_worker(ppo, alone, tmp_path, actor_path):
 
 
 def test_serial_pipelines_feed_dedicated_workers(ppo, alone, tmp_path, actor_path):
-    workers = {"trainer": STAGES, "generation": {"replicas": 1}, "reward": {"replicas": 1}}
+    workers = {"trainer": STAGES, "generation": {"replicas": 1}, "reward": {"replicas": 1}, "weightSync": "broadcast"}
     job = Job(tmp_path, actor_path, **ppo, workers=workers, fusion={"intraStage": False}).run()
     assert_same_run(alone, job)
     tasks = tasks_of(job, "trainer-0")

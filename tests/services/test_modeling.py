@@ -67,6 +67,14 @@ def test_a_prompt_is_computed_once_however_its_group_is_cut(actor_path, device, 
     assert rows == {"forward": needed, "backward": needed}
 
 
+def test_a_prompt_does_not_go_backward_before_all_its_samples(actor_path, device):
+    groups = uneven_groups()[1:2]
+    passes = Passes(load_policy(actor_path, "", device, Sampling()), groups, cut([groups[0].part], 14))
+    _, last = passes.forward(0), passes.forward(1)
+    with pytest.raises(ValueError, match="must go backward in their order"):
+        passes.backward(1, last)
+
+
 def test_bfloat16_compute_keeps_float32_weights_and_a_matching_reference(family_path, device):
     low = Device(device.place, torch.bfloat16)
     actor, reference = (load_policy(family_path, "", low, Sampling()) for _ in range(2))

@@ -89,6 +89,13 @@ def test_stages_load_from_any_form_of_files(form, tmp_path):
     assert_update_is_plain(ppo(path, path, TWO_STAGES).model_copy(update={"models": making.spec(path).models}))
 
 
+def test_a_head_that_is_stored_apart_is_not_tied(models, tmp_path):
+    path, file = tiny.save(tmp_path), tmp_path / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"].flip(0)}, file, {"format": "pt"})
+    assert_update_is_plain(ppo(path, models[1], TWO_STAGES))
+
+
 def test_a_missing_weight_is_named(models, tmp_path):
     path = tiny.save(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")

@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,12 @@ import making
 import plain
 import tiny
 from rlhfuse.errors import JobError
+from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.loading import load_policy
 from rlhfuse_services.modeling.models import TokenModel
 from rlhfuse_services.trainer import export
+from rlhfuse_services.trainer.losses import Targets
+from rlhfuse_services.trainer.objective import LossTotals, Objective
 from rlhfuse_services.trainer.ranks import Ranks
 from rlhfuse_services.trainer.trainer import Trainer
 from rlhfuse_services.weights import versioned
@@ -107,6 +111,45 @@ def test_a_large_export_is_written_a_file_at_a_time(actor_path, device, tmp_path
     out = exported(actor_path, device, tmp_path)
     assert len(list(out.glob("*.safetensors"))) > 2
     torch.testing.assert_close(plain.load(out).state_dict(), plain.load(actor_path).state_dict(), atol=0, rtol=0)
+
+
+def test_sampling_defaults_in_the_models_config_are_exported(device, tmp_path):
+    config = Path(path := tiny.save(tmp_path / "actor"), "config.json")
+    config.with_name("generation_config.json").unlink()
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"do_sample": True, "temperature": 0.6}))
+    assert plain.load(exported(path, device, tmp_path)).generation_config.temperature == 0.6
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["first", "later"])
+def test_a_token_counts_by_its_truncated_ratio_to_the_sampler(is_first):
+    def gradient(weighs_importance):
+        logprobs = torch.tensor([0.1, 0.2, 0.8]).log().requires_grad_()
+        sample = making.sample([5, 6, 7], logprobs=(math.log(0.2),) * 3, advantages=(-1, -1, -1))
+        spec = making.spec(algorithm={"klCoefficient": 0, "clipRange": 0.9})
+        objective = Objective(spec, LossTotals(), is_first, weighs_importance)
+        objective.policy_loss(logprobs, Targets.of([sample], Device(torch.device("cpu")))).backward()
+        return logprobs.grad.tolist()
+
+    assert gradient(True) == pytest.approx([0.5, 1, 2])
+    assert gradient(False) == pytest.approx([1, 1, 1] if is_first else [0.5, 1, 4])
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype", "wanted", "weight"),
+    [
+        ("torch", torch.float32, None, 1),
+        ("torch", torch.float32, True, 2),
+        ("torch", torch.bfloat16, None, 2),
+        ("vllm", torch.float32, None, 2),
+        ("vllm", torch.bfloat16, False, 1),
+    ],
+)
+def test_importance_is_weighed_where_numerics_differ(actor_path, engine, dtype, wanted, weight):
+    algorithm = {"klCoefficient": 0, "importanceSampling": wanted}
+    spec = making.spec(actor_path, algorithm=algorithm, workers={"generation": {"engine": engine}})
+    trainer = Trainer(spec, Ranks(Device(torch.device("cpu"), dtype)), {})
+    unlikely = making.sample([5], logprobs=(-50,), advantages=(-1,))
+    assert trainer.accumulate([making.group([unlikely])]).policy_loss == pytest.approx(weight)
 
 
 def test_export_survives_a_generation_config_that_transformers_would_not_save(device, tmp_path):

@@ -53,12 +53,10 @@ def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> No
     memory = forecaster.hardware.memory
     fused, unfused = (_with_fusion(spec, inter_stage=is_on) for is_on in (True, False))
     workers = options.workers or Layout.of(spec).devices
-    chosen = [
-        layout
-        for whole in layouts_of(workers, spec.fusion.shared_scoring)
-        for layout in worth_forecasting(whole, fused, forecaster)
-    ]
+    chosen = [layout for whole in layouts_of(workers, spec) for layout in worth_forecasting(whole, fused, forecaster)]
     layouts = dict.fromkeys(layout for layout in [*chosen, Layout.of(spec)] if layout.devices == workers)
+    if not layouts:
+        raise UserError("--devices: leaves none for a trainer beside spec.workers.generation.tensorParallel")
 
     def rank(forecast: Forecast) -> tuple[bool, float]:
         return forecast.memory > memory, forecast.prediction.step_seconds
@@ -92,10 +90,17 @@ def print_plan(manifest: Path, overrides: Sequence[str], options: Options) -> No
         print(f"# {name:15}{_row(forecast)}  {_parallelism(forecast, spec)}{verdict}")
     if best.memory > memory:
         least = min(forecast.memory for forecast in ranked)
-        raise UserError(f"no layout fits: a worker has {memory / 1e9:.1f} GB, and needs {least / 1e9:.1f} GB or more")
+        raise UserError(
+            f"no layout fits: a worker has {memory / 1e9:.1f} GB, and needs {least / 1e9:.1f} GB or more. "
+            "More devices help trainers only: scoring holds whole models, as does generation without tensorParallel"
+        )
     print("# Leave the ratio out, and the run retunes it as lengths drift.")
     migration = spec.fusion.migration.model_copy(update={"ratio": best.ratio})
     advised = _with_fusion(best.layout.applied_to(fused), migration=migration)
+    if (ranks := advised.workers.trainer.devices_per_replica) != spec.workers.trainer.devices_per_replica:
+        print(
+            f"# A trainer pod now has {ranks} rank(s). Its resources are scaled, but not any that a podTemplate gives."
+        )
     yaml = YAML(typ="safe", pure=True)
     yaml.width = 120
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]

@@ -45,7 +45,8 @@ class Forecaster:
         def held_by(roles: frozenset[Role]) -> Footprint:
             return footprint(spec, self.sizes, self.hardware, roles, cached)
 
-        costs = Costs.estimated(self.sizes, self.hardware, held_by(generators[0]).cache_room).fitted(self.spans)
+        room, devices = held_by(generators[0]).cache_room, spec.workers.generation.tensor_parallel
+        costs = Costs.estimated(self.sizes, self.hardware, room, devices).fitted(self.spans)
         if ratio is None or not spec.can_migrate:
             ratio, prediction = quickest_ratio(spec, costs, steps)
         else:

@@ -1,6 +1,8 @@
 """Ways to share a number of devices among the roles, and a manifest's workers for each."""
 
 import math
+import re
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from rlhfuse.spec.job import JobSpec
@@ -8,7 +10,6 @@ from rlhfuse.spec.workers import MAX_DEVICES_PER_REPLICA, Split, Workers
 
 _POD_FIELDS = ("resources", "podTemplate")
 _SPLIT_FIELDS = ("pipelineParallel", "tensorParallel")
-_GPUS = "nvidia.com/gpu"
 
 
 class Layout(NamedTuple):
@@ -19,24 +20,31 @@ class Layout(NamedTuple):
     critic: Split = Split()
     is_fully_sharded: bool = False
     shares_scoring: bool = True
+    generation_devices: int = 1
 
     @classmethod
     def of(cls, spec: JobSpec) -> "Layout":
         workers, trainer = spec.workers, spec.workers.trainer
         counts = trainer.ranks, workers.generation.replicas, workers.reward.replicas
         return cls(
-            *counts, trainer.actor_split, trainer.critic_split, bool(trainer.fully_sharded), spec.fusion.shared_scoring
+            *counts,
+            trainer.actor_split,
+            trainer.critic_split,
+            bool(trainer.fully_sharded),
+            spec.fusion.shared_scoring,
+            workers.generation.tensor_parallel,
         )
 
     @property
     def devices(self) -> int:
-        return self.trainer + self.generation + self.reward
+        return self.trainer + self.generation * self.generation_devices + self.reward
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
         """Other settings stay. A role that gets its first workers has the pods of the trainers that it ran in."""
         written = spec.workers.model_dump(exclude_unset=True)
         trainer = written.get("trainer", {})
-        pods = _with_gpus({name: value for name, value in trainer.items() if name in _POD_FIELDS}, 1)
+        of_one_rank = _scaled(trainer, Fraction(1, spec.workers.trainer.devices_per_replica))
+        pods = {name: value for name, value in of_one_rank.items() if name in _POD_FIELDS}
         for role, count in {"generation": self.generation, "reward": self.reward}.items():
             settings = ({} if getattr(spec.workers, role).replicas else pods) | written.get(role, {})
             kept = {name: value for name, value in settings.items() if count or name not in _POD_FIELDS}
@@ -57,21 +65,26 @@ class Layout(NamedTuple):
         settings |= {name: count for name, count in counts.items() if count > 1}
         if self.critic != self.actor:
             settings["critic"] = dict(zip(_SPLIT_FIELDS, self.critic, strict=True))
-        if tensor > 1:
-            settings["backend"] = "megatron"
         if self.is_fully_sharded:
-            settings |= {"backend": "torch", "fullySharded": True}
-        return settings if per_replica == had else _with_gpus(settings, per_replica)
+            settings["fullySharded"] = True
+        return _scaled(settings, Fraction(per_replica, had))
 
 
-def _with_gpus(pods: dict[str, Any], count: int) -> dict[str, Any]:
-    if not pods.get("resources"):
+def _scaled(pods: dict[str, Any], factor: Fraction) -> dict[str, Any]:
+    """For pods with that many times the ranks."""
+
+    def scaled(quantity: str) -> str:
+        return re.sub(r"[\d.]+", lambda number: f"{float(Fraction(number[0]) * factor):.15g}", quantity, count=1)
+
+    if factor == 1 or not pods.get("resources"):
         return pods
     kinds = pods["resources"].items()
-    return pods | {"resources": {k: own | {_GPUS: count} if own and _GPUS in own else own for k, own in kinds}}
+    return pods | {"resources": {kind: {name: scaled(q) for name, q in own.items()} for kind, own in kinds if own}}
 
 
-def layouts_of(workers: int, shares_scoring: bool) -> list[Layout]:
-    generation = {0, *(max(1, workers * quarters // 4) for quarters in (1, 2, 3))}
-    splits = ((g, r) for g in sorted(generation) for r in (0, max(1, workers // 8)))
-    return [Layout(workers - g - r, g, r, shares_scoring=shares_scoring) for g, r in splits if g + r < workers]
+def layouts_of(devices: int, spec: JobSpec) -> list[Layout]:
+    each = spec.workers.generation.tensor_parallel
+    generation = {*[0] * (each == 1), *(max(1, devices * quarters // (4 * each)) for quarters in (1, 2, 3))}
+    splits = ((devices - g * each - r, g, r) for g in sorted(generation) for r in (0, max(1, devices // 8)))
+    shares = spec.fusion.shared_scoring
+    return [Layout(*counts, shares_scoring=shares, generation_devices=each) for counts in splits if counts[0] > 0]

@@ -48,7 +48,8 @@ def worth_forecasting(whole: Layout, spec: JobSpec, forecaster: Forecaster) -> l
         least = min(layout.actor.ranks + layout.critic.ranks for layout in fitting)
         return min((each for each in fitting if each.actor.ranks + each.critic.ranks <= 2 * least), key=cost)
 
-    tensors = _TENSOR if hardware.is_gpu or spec.workers.trainer.uses_megatron else (1,)
+    trainer = spec.workers.trainer
+    tensors = _TENSOR if trainer.uses_megatron or (hardware.is_gpu and not trainer.backend) else (1,)
     every = (Split(stages, tensor) for stages in range(1, _MOST_STAGES + 1) for tensor in tensors)
     splits = [split for split in every if whole.trainer % split.ranks == 0]
     split = best([whole._replace(actor=each, critic=each) for each in splits])
@@ -58,7 +59,7 @@ def worth_forecasting(whole: Layout, spec: JobSpec, forecaster: Forecaster) -> l
         split = best(
             [split._replace(critic=each) if smaller == "critic" else split._replace(actor=each) for each in options]
         )
-    if whole.trainer > 1:
+    if whole.trainer > 1 and trainer.fully_sharded is not False and trainer.backend != "megatron":
         split = min(
             split,
             whole._replace(is_fully_sharded=True),

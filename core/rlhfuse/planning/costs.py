@@ -67,7 +67,7 @@ class Costs:
     """Tasks were measured in the layout that is planned, with what their ranks sum and gather."""
 
     @classmethod
-    def estimated(cls, sizes: JobSizes, hardware: Hardware, cache_bytes: float) -> Self:
+    def estimated(cls, sizes: JobSizes, hardware: Hardware, cache_bytes: float, generation_devices: int = 1) -> Self:
         arithmetic = hardware.operations * _SHARE_OF_PEAK_ARITHMETIC
         bandwidth = hardware.memory_rate * _SHARE_OF_PEAK_BANDWIDTH
 
@@ -90,6 +90,10 @@ class Costs:
             Activity.CACHE: stream,
             Activity.FUNCTIONS: Rate(_CALL_SECONDS, _CALL_SECONDS / 10),
         }
+        for activity in (Activity.PREFILL, Activity.DECODE):
+            per_call, *others = rates[activity]
+            reading_weights = (per_call - _CALL_SECONDS) / generation_devices
+            rates[activity] = Rate(_CALL_SECONDS + reading_weights, *(term / generation_devices for term in others))
         for model, network in sizes.trained.items():
             once, twice = (passes(count, replace(network, has_logits=False)) for count in (1, 2))
             head = network.size.embeddings if network.has_logits else network.size.hidden

@@ -8,8 +8,8 @@ from rlhfuse.scheduling.problem import Problem, Schedule, is_within
 from rlhfuse.scheduling.replay import replay
 from rlhfuse.scheduling.search import search
 
-_SHARE_OF_UPDATE = 0.005
-_LEAST_SECONDS, _MOST_SECONDS = 0.02, 2.0
+_SHARE_OF_UPDATE = 0.01
+_LEAST_SECONDS, _MOST_SECONDS = 0.2, 2.0  # a shorter search does not beat its own start
 _TOLERANCE = 1.01
 _MOST_KEPT = 256
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drlhfuse_proto/v1/worker.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\"*\n\x0ePrepareRequest\x12\x18\n\x10opens_rendezvous\x18\x01 \x01(\x08\"\x8b\x01\n\x0fPrepareResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12\x15\n\relement_bytes\x18\x03 \x01(\r\x12\x17\n\x0frendezvous_port\x18\x04 \x01(\r\x12\x10\n\x08gpu_uuid\x18\x05 \x01(\t\x12\x10\n\x08has_vllm\x18\x06 \x01(\x08\"\x86\x01\n\x0cStartRequest\x12\x11\n\tspec_json\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\x12\x14\n\x0c\x64\x61ta_columns\x18\x03 \x03(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x17\n\x0frendezvous_host\x18\x05 \x01(\t\x12\x17\n\x0frendezvous_port\x18\x06 \x01(\r\"\xf4\x01\n\rStartResponse\x12\x16\n\x0e\x63ontext_window\x18\x01 \x01(\x04\x12L\n\x12model_fingerprints\x18\x02 \x03(\x0b\x32\x30.rlhfuse.v1.StartResponse.ModelFingerprintsEntry\x12\x12\n\nfree_bytes\x18\x03 \x01(\x04\x12\x1a\n\x12has_async_function\x18\x04 \x01(\x08\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x05 \x01(\x04\x1a\x38\n\x16ModelFingerprintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"%\n\rEncodeRequest\x12\x14\n\x0cprompts_json\x18\x01 \x03(\t\"-\n\rEncodedPrompt\x12\x0b\n\x03ids\x18\x01 \x01(\x0c\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"<\n\x0e\x45ncodeResponse\x12*\n\x07prompts\x18\x01 \x03(\x0b\x32\x19.rlhfuse.v1.EncodedPrompt\"L\n\x04Span\x12\x10\n\x08\x61\x63tivity\x18\x01 \x01(\t\x12\x13\n\x0bseconds_ago\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0c\n\x04work\x18\x04 \x03(\x01\"(\n\x05Spans\x12\x1f\n\x05spans\x18\x01 \x03(\x0b\x32\x10.rlhfuse.v1.Span2\x83\x02\n\x06Worker\x12\x42\n\x07Prepare\x12\x1a.rlhfuse.v1.PrepareRequest\x1a\x1b.rlhfuse.v1.PrepareResponse\x12<\n\x05Start\x12\x18.rlhfuse.v1.StartRequest\x1a\x19.rlhfuse.v1.StartResponse\x12?\n\x06\x45ncode\x12\x19.rlhfuse.v1.EncodeRequest\x1a\x1a.rlhfuse.v1.EncodeResponse\x12\x36\n\tTakeSpans\x12\x16.google.protobuf.Empty\x1a\x11.rlhfuse.v1.Spansb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drlhfuse_proto/v1/worker.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\"\x1a\n\nRendezvous\x12\x0c\n\x04port\x18\x01 \x01(\r\"r\n\x0fPrepareResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12\x15\n\relement_bytes\x18\x03 \x01(\r\x12\x10\n\x08gpu_uuid\x18\x04 \x01(\t\x12\x10\n\x08has_vllm\x18\x05 \x01(\x08\"\x86\x01\n\x0cStartRequest\x12\x11\n\tspec_json\x18\x01 \x01(\t\x12\r\n\x05roles\x18\x02 \x03(\t\x12\x14\n\x0c\x64\x61ta_columns\x18\x03 \x03(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x17\n\x0frendezvous_host\x18\x05 \x01(\t\x12\x17\n\x0frendezvous_port\x18\x06 \x01(\r\"\xfa\x01\n\rStartResponse\x12\x16\n\x0e\x63ontext_window\x18\x01 \x01(\x04\x12L\n\x12model_fingerprints\x18\x02 \x03(\x0b\x32\x30.rlhfuse.v1.StartResponse.ModelFingerprintsEntry\x12\x18\n\x10\x61\x63tivation_bytes\x18\x03 \x01(\x04\x12\x1a\n\x12has_async_function\x18\x04 \x01(\x08\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x05 \x01(\x04\x1a\x38\n\x16ModelFingerprintsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"%\n\rEncodeRequest\x12\x14\n\x0cprompts_json\x18\x01 \x03(\t\"-\n\rEncodedPrompt\x12\x0b\n\x03ids\x18\x01 \x01(\x0c\x12\x0f\n\x07\x66\x61ilure\x18\x02 \x01(\t\"<\n\x0e\x45ncodeResponse\x12*\n\x07prompts\x18\x01 \x03(\x0b\x32\x19.rlhfuse.v1.EncodedPrompt\"L\n\x04Span\x12\x10\n\x08\x61\x63tivity\x18\x01 \x01(\t\x12\x13\n\x0bseconds_ago\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0c\n\x04work\x18\x04 \x03(\x01\"(\n\x05Spans\x12\x1f\n\x05spans\x18\x01 \x03(\x0b\x32\x10.rlhfuse.v1.Span2\xc1\x02\n\x06Worker\x12>\n\x07Prepare\x12\x16.google.protobuf.Empty\x1a\x1b.rlhfuse.v1.PrepareResponse\x12@\n\x0eOpenRendezvous\x12\x16.google.protobuf.Empty\x1a\x16.rlhfuse.v1.Rendezvous\x12<\n\x05Start\x12\x18.rlhfuse.v1.StartRequest\x1a\x19.rlhfuse.v1.StartResponse\x12?\n\x06\x45ncode\x12\x19.rlhfuse.v1.EncodeRequest\x1a\x1a.rlhfuse.v1.EncodeResponse\x12\x36\n\tTakeSpans\x12\x16.google.protobuf.Empty\x1a\x11.rlhfuse.v1.Spansb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,26 +34,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._loaded_options = None
   _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_options = b'8\001'
-  _globals['_PREPAREREQUEST']._serialized_start=74
-  _globals['_PREPAREREQUEST']._serialized_end=116
-  _globals['_PREPARERESPONSE']._serialized_start=119
-  _globals['_PREPARERESPONSE']._serialized_end=258
-  _globals['_STARTREQUEST']._serialized_start=261
-  _globals['_STARTREQUEST']._serialized_end=395
-  _globals['_STARTRESPONSE']._serialized_start=398
-  _globals['_STARTRESPONSE']._serialized_end=642
-  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_start=586
-  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_end=642
-  _globals['_ENCODEREQUEST']._serialized_start=644
-  _globals['_ENCODEREQUEST']._serialized_end=681
-  _globals['_ENCODEDPROMPT']._serialized_start=683
-  _globals['_ENCODEDPROMPT']._serialized_end=728
-  _globals['_ENCODERESPONSE']._serialized_start=730
-  _globals['_ENCODERESPONSE']._serialized_end=790
-  _globals['_SPAN']._serialized_start=792
-  _globals['_SPAN']._serialized_end=868
-  _globals['_SPANS']._serialized_start=870
-  _globals['_SPANS']._serialized_end=910
-  _globals['_WORKER']._serialized_start=913
-  _globals['_WORKER']._serialized_end=1172
+  _globals['_RENDEZVOUS']._serialized_start=74
+  _globals['_RENDEZVOUS']._serialized_end=100
+  _globals['_PREPARERESPONSE']._serialized_start=102
+  _globals['_PREPARERESPONSE']._serialized_end=216
+  _globals['_STARTREQUEST']._serialized_start=219
+  _globals['_STARTREQUEST']._serialized_end=353
+  _globals['_STARTRESPONSE']._serialized_start=356
+  _globals['_STARTRESPONSE']._serialized_end=606
+  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_start=550
+  _globals['_STARTRESPONSE_MODELFINGERPRINTSENTRY']._serialized_end=606
+  _globals['_ENCODEREQUEST']._serialized_start=608
+  _globals['_ENCODEREQUEST']._serialized_end=645
+  _globals['_ENCODEDPROMPT']._serialized_start=647
+  _globals['_ENCODEDPROMPT']._serialized_end=692
+  _globals['_ENCODERESPONSE']._serialized_start=694
+  _globals['_ENCODERESPONSE']._serialized_end=754
+  _globals['_SPAN']._serialized_start=756
+  _globals['_SPAN']._serialized_end=832
+  _globals['_SPANS']._serialized_start=834
+  _globals['_SPANS']._serialized_end=874
+  _globals['_WORKER']._serialized_start=877
+  _globals['_WORKER']._serialized_end=1198
 # @@protoc_insertion_point(module_scope)

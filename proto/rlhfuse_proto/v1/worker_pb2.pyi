@@ -13,19 +13,19 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
-class PrepareRequest(google.protobuf.message.Message):
+class Rendezvous(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    OPENS_RENDEZVOUS_FIELD_NUMBER: builtins.int
-    opens_rendezvous: builtins.bool
+    PORT_FIELD_NUMBER: builtins.int
+    port: builtins.int
     def __init__(
         self,
         *,
-        opens_rendezvous: builtins.bool = ...,
+        port: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["opens_rendezvous", b"opens_rendezvous"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["port", b"port"]) -> None: ...
 
-global___PrepareRequest = PrepareRequest
+global___Rendezvous = Rendezvous
 
 @typing.final
 class PrepareResponse(google.protobuf.message.Message):
@@ -34,7 +34,6 @@ class PrepareResponse(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     ELEMENT_BYTES_FIELD_NUMBER: builtins.int
-    RENDEZVOUS_PORT_FIELD_NUMBER: builtins.int
     GPU_UUID_FIELD_NUMBER: builtins.int
     HAS_VLLM_FIELD_NUMBER: builtins.int
     device: builtins.str
@@ -42,7 +41,6 @@ class PrepareResponse(google.protobuf.message.Message):
     """that are free before it loads anything"""
     element_bytes: builtins.int
     """of the type that it computes in"""
-    rendezvous_port: builtins.int
     gpu_uuid: builtins.str
     has_vllm: builtins.bool
     def __init__(
@@ -51,11 +49,10 @@ class PrepareResponse(google.protobuf.message.Message):
         device: builtins.str = ...,
         memory_bytes: builtins.int = ...,
         element_bytes: builtins.int = ...,
-        rendezvous_port: builtins.int = ...,
         gpu_uuid: builtins.str = ...,
         has_vllm: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "element_bytes", b"element_bytes", "gpu_uuid", b"gpu_uuid", "has_vllm", b"has_vllm", "memory_bytes", b"memory_bytes", "rendezvous_port", b"rendezvous_port"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "element_bytes", b"element_bytes", "gpu_uuid", b"gpu_uuid", "has_vllm", b"has_vllm", "memory_bytes", b"memory_bytes"]) -> None: ...
 
 global___PrepareResponse = PrepareResponse
 
@@ -114,12 +111,13 @@ class StartResponse(google.protobuf.message.Message):
 
     CONTEXT_WINDOW_FIELD_NUMBER: builtins.int
     MODEL_FINGERPRINTS_FIELD_NUMBER: builtins.int
-    FREE_BYTES_FIELD_NUMBER: builtins.int
+    ACTIVATION_BYTES_FIELD_NUMBER: builtins.int
     HAS_ASYNC_FUNCTION_FIELD_NUMBER: builtins.int
     CACHE_BYTES_FIELD_NUMBER: builtins.int
     context_window: builtins.int
     """the smallest among this worker's language models; 0 if it has none"""
-    free_bytes: builtins.int
+    activation_bytes: builtins.int
+    """that a trainer has room for"""
     has_async_function: builtins.bool
     cache_bytes: builtins.int
     """that its engine has room for"""
@@ -132,11 +130,11 @@ class StartResponse(google.protobuf.message.Message):
         *,
         context_window: builtins.int = ...,
         model_fingerprints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
-        free_bytes: builtins.int = ...,
+        activation_bytes: builtins.int = ...,
         has_async_function: builtins.bool = ...,
         cache_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cache_bytes", b"cache_bytes", "context_window", b"context_window", "free_bytes", b"free_bytes", "has_async_function", b"has_async_function", "model_fingerprints", b"model_fingerprints"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activation_bytes", b"activation_bytes", "cache_bytes", b"cache_bytes", "context_window", b"context_window", "has_async_function", b"has_async_function", "model_fingerprints", b"model_fingerprints"]) -> None: ...
 
 global___StartResponse = StartResponse
 

@@ -38,8 +38,13 @@ class WorkerStub(object):
         """
         self.Prepare = channel.unary_unary(
                 '/rlhfuse.v1.Worker/Prepare',
-                request_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareRequest.SerializeToString,
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
                 response_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareResponse.FromString,
+                _registered_method=True)
+        self.OpenRendezvous = channel.unary_unary(
+                '/rlhfuse.v1.Worker/OpenRendezvous',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.Rendezvous.FromString,
                 _registered_method=True)
         self.Start = channel.unary_unary(
                 '/rlhfuse.v1.Worker/Start',
@@ -63,7 +68,14 @@ class WorkerServicer(object):
     """
 
     def Prepare(self, request, context):
-        """Picks the worker's device. The first trainer also opens the place where workers find each other.
+        """Picks the worker's device.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenRendezvous(self, request, context):
+        """The first trainer opens the place where the members of process groups find each other, if the job has any.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,8 +107,13 @@ def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Prepare': grpc.unary_unary_rpc_method_handler(
                     servicer.Prepare,
-                    request_deserializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareRequest.FromString,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                     response_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareResponse.SerializeToString,
+            ),
+            'OpenRendezvous': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenRendezvous,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=rlhfuse__proto_dot_v1_dot_worker__pb2.Rendezvous.SerializeToString,
             ),
             'Start': grpc.unary_unary_rpc_method_handler(
                     servicer.Start,
@@ -140,8 +157,35 @@ class Worker(object):
             request,
             target,
             '/rlhfuse.v1.Worker/Prepare',
-            rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             rlhfuse__proto_dot_v1_dot_worker__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenRendezvous(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rlhfuse.v1.Worker/OpenRendezvous',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            rlhfuse__proto_dot_v1_dot_worker__pb2.Rendezvous.FromString,
             options,
             channel_credentials,
             insecure,

@@ -23,10 +23,16 @@ class WorkerStub:
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Prepare: grpc.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.worker_pb2.PrepareRequest,
+        google.protobuf.empty_pb2.Empty,
         rlhfuse_proto.v1.worker_pb2.PrepareResponse,
     ]
-    """Picks the worker's device. The first trainer also opens the place where workers find each other."""
+    """Picks the worker's device."""
+
+    OpenRendezvous: grpc.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        rlhfuse_proto.v1.worker_pb2.Rendezvous,
+    ]
+    """The first trainer opens the place where the members of process groups find each other, if the job has any."""
 
     Start: grpc.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.worker_pb2.StartRequest,
@@ -50,10 +56,16 @@ class WorkerAsyncStub:
     """Every worker serves this and the standard health service. The others appear once it has started."""
 
     Prepare: grpc.aio.UnaryUnaryMultiCallable[
-        rlhfuse_proto.v1.worker_pb2.PrepareRequest,
+        google.protobuf.empty_pb2.Empty,
         rlhfuse_proto.v1.worker_pb2.PrepareResponse,
     ]
-    """Picks the worker's device. The first trainer also opens the place where workers find each other."""
+    """Picks the worker's device."""
+
+    OpenRendezvous: grpc.aio.UnaryUnaryMultiCallable[
+        google.protobuf.empty_pb2.Empty,
+        rlhfuse_proto.v1.worker_pb2.Rendezvous,
+    ]
+    """The first trainer opens the place where the members of process groups find each other, if the job has any."""
 
     Start: grpc.aio.UnaryUnaryMultiCallable[
         rlhfuse_proto.v1.worker_pb2.StartRequest,
@@ -79,10 +91,18 @@ class WorkerServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Prepare(
         self,
-        request: rlhfuse_proto.v1.worker_pb2.PrepareRequest,
+        request: google.protobuf.empty_pb2.Empty,
         context: _ServicerContext,
     ) -> typing.Union[rlhfuse_proto.v1.worker_pb2.PrepareResponse, collections.abc.Awaitable[rlhfuse_proto.v1.worker_pb2.PrepareResponse]]:
-        """Picks the worker's device. The first trainer also opens the place where workers find each other."""
+        """Picks the worker's device."""
+
+    @abc.abstractmethod
+    def OpenRendezvous(
+        self,
+        request: google.protobuf.empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> typing.Union[rlhfuse_proto.v1.worker_pb2.Rendezvous, collections.abc.Awaitable[rlhfuse_proto.v1.worker_pb2.Rendezvous]]:
+        """The first trainer opens the place where the members of process groups find each other, if the job has any."""
 
     @abc.abstractmethod
     def Start(

@@ -9,10 +9,10 @@ from google.protobuf.empty_pb2 import Empty
 
 from rlhfuse.data.rows import Prompt
 from rlhfuse.planning.costs import Hardware
-from rlhfuse.planning.memory import CACHE_SHARE_OF_FREE_MEMORY
 from rlhfuse.planning.settling import Machine
 from rlhfuse.planning.topology import Role, plan_workers
 from rlhfuse.planning.trace import Trace
+from rlhfuse.planning.weight_routes import is_broadcast, routes
 from rlhfuse.planning.work import Activity, Span, Work
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_proto.v1 import worker_pb2
@@ -54,9 +54,7 @@ class Fleet:
 
     async def prepare(self) -> list[Machine]:
         """Has the workers pick their devices."""
-        self._devices = await concurrently(
-            w.call(w.worker.Prepare, worker_pb2.PrepareRequest(opens_rendezvous=w is self._lead)) for w in self.workers
-        )
+        self._devices = await concurrently(w.call(w.worker.Prepare, Empty()) for w in self.workers)
         return [Machine(_hardware(device), device.gpu_uuid, device.has_vllm) for device in self._devices]
 
     async def start(self, spec: JobSpec, columns: Sequence[str]) -> Started:
@@ -67,10 +65,13 @@ class Fleet:
                 data_columns=columns,
                 rank=rank,
                 rendezvous_host=host_of(self._lead.address),
-                rendezvous_port=self._devices[0].rendezvous_port,
+                rendezvous_port=port,
             )
 
-        spec_json = spec.model_dump_json()
+        spec_json, port = spec.model_dump_json(), 0
+        broadcasts = (is_broadcast(spec, route) for model in spec.trained for route in routes(spec, model))
+        if spec.workers.trainer.has_process_group or any(broadcasts):
+            port = (await self._lead.call(self._lead.worker.OpenRendezvous, Empty())).port
         answers = await concurrently(w.call(w.worker.Start, request(rank, w)) for rank, w in enumerate(self.workers))
         generator = min(self._of(Role.GENERATION, range(len(answers))), key=lambda index: answers[index].cache_bytes)
         self.hardware = _hardware(self._devices[generator], any(answer.has_async_function for answer in answers))
@@ -79,8 +80,7 @@ class Fleet:
             devices=sorted({device.device for device in self._devices}),
             model_fingerprints={place: mark for answer in answers for place, mark in answer.model_fingerprints.items()},
             cache_bytes=answers[generator].cache_bytes,
-            activation_bytes=min(answer.free_bytes for answer in self._of(Role.TRAINER, answers))
-            * CACHE_SHARE_OF_FREE_MEMORY,
+            activation_bytes=min(answer.activation_bytes for answer in self._of(Role.TRAINER, answers)),
         )
 
     async def encode(self, prompts: Sequence[Prompt]) -> Sequence[worker_pb2.EncodedPrompt]:

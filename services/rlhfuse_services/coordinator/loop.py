@@ -41,9 +41,10 @@ class TrainingLoop:
             sampled, kept, early_losses = await self._collect(step, metrics)
             assign_advantages(kept, spec.algorithm)
             with metrics.timing("training"):
-                for number, update in enumerate(plan_updates(kept, spec, step)):
+                updates = list(plan_updates(kept, spec, step))
+                for number, (update, accumulate) in enumerate(zip(updates, self.trainers.plan(updates), strict=True)):
                     is_early = number == 0 and spec.takes_early_gradients
-                    taken = Outcome(early_losses) if is_early else await self.trainers.accumulate(update)
+                    taken = Outcome(early_losses) if is_early else await accumulate()
                     metrics.add_update(update, await self.trainers.apply(update, taken, share_of_peak(training, step)))
             with metrics.timing("sync"):
                 await self.trainers.publish(version=step)

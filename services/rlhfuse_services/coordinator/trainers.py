@@ -1,8 +1,10 @@
 """The calls that update the weights, and bring them to where they are needed."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ from rlhfuse_services.samples import Group, keeping, parts_by_model, select
 from rlhfuse_services.wire.codec import encode_group
 from rlhfuse_services.wire.peer import Peer
 
+_Planned = tuple[list[Program], float | None]
+
 
 async def accumulate(trainer: Peer, groups: Sequence[Group], program: Program | None = None) -> trainer_pb2.LossTotals:
     def assignments() -> Iterator[trainer_pb2.Assignment]:
@@ -45,14 +49,17 @@ class Trainers:
             ScheduleCache(fused_groups(spec)),
         )
 
+        self._planner = ThreadPoolExecutor(1, "planner")
         self._routes = {model: routes(spec, model) for model in spec.trained}
 
-    async def accumulate(self, update: Update) -> Outcome:
-        groups = {group.index: group for group in needing_a_pass(update.groups, self._spec)}
-        if self._spec.workers.trainer.is_in_step:
-            return await self._accumulate_in_step(groups) if groups else Outcome()
-        shares = zip(self._ranks, share_out([g.part for g in groups.values()], len(self._ranks)), strict=True)
-        return Outcome(await concurrently(accumulate(rank, select(groups, share)) for rank, share in shares if share))
+    def plan(self, updates: Sequence[Update]) -> list[Callable[[], Awaitable[Outcome]]]:
+        """The calls that take the updates' gradients. Later ones are planned while earlier ones run."""
+        needed = [{group.index: group for group in needing_a_pass(update.groups, self._spec)} for update in updates]
+        if not self._spec.workers.trainer.is_in_step:
+            return [partial(self._accumulate_apart, groups) for groups in needed]
+        return [
+            partial(self._accumulate_in_step, groups, self._planner.submit(self._plan, groups)) for groups in needed
+        ]
 
     async def apply(self, update: Update, taken: Outcome, learning_rate_share: float) -> Outcome:
         if not update.groups:
@@ -83,15 +90,20 @@ class Trainers:
         lead, request = self._ranks[0], trainer_pb2.ExportRequest(checkpoint=str(checkpoint), destination=str(folder))
         await lead.call(lead.trainer.Export, request)
 
-    async def _accumulate_in_step(self, groups: dict[int, Group]) -> Outcome:
+    async def _accumulate_apart(self, groups: dict[int, Group]) -> Outcome:
+        shares = zip(self._ranks, share_out([g.part for g in groups.values()], len(self._ranks)), strict=True)
+        return Outcome(await concurrently(accumulate(rank, select(groups, share)) for rank, share in shares if share))
+
+    def _plan(self, groups: dict[int, Group]) -> _Planned:
         is_measured, costs = self._tuner.has_measured, self._tuner.costs
         parts = parts_by_model(list(groups.values()), self._spec)
-        plan = await asyncio.to_thread(plan_update, self._spec, costs, parts, self._activation_bytes, self._schedules)
-        programs = zip(self._ranks, plan.programs(), strict=True)
-        totals = await concurrently(accumulate(rank, _named_in(program, groups), program) for rank, program in programs)
-        return Outcome(
-            totals, predicted_seconds=plan.seconds + applying_seconds(self._spec, costs) if is_measured else None
-        )
+        plan = plan_update(self._spec, costs, parts, self._activation_bytes, self._schedules)
+        return list(plan.programs()), plan.seconds + applying_seconds(self._spec, costs) if is_measured else None
+
+    async def _accumulate_in_step(self, groups: dict[int, Group], planning: Future[_Planned]) -> Outcome:
+        programs, seconds = await asyncio.wrap_future(planning)
+        calls = (accumulate(rank, _named_in(own, groups), own) for rank, own in zip(self._ranks, programs, strict=True))
+        return Outcome(await concurrently(calls), predicted_seconds=seconds)
 
     def _refreshing(self, route: Route, wanted: weights_pb2.ModelVersion) -> Iterator[Coroutine[Any, Any, Empty]]:
         workers = self._workers

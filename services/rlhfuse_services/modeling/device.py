@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from rlhfuse.cluster.names import MEMORY_LIMIT_VARIABLE, NEEDS_GPU_VARIABLE
-from rlhfuse.errors import JobError
+from rlhfuse.errors import JobError, UserError
 from rlhfuse.planning.memory import token_budget
 from rlhfuse_services.modeling.frozen import FrozenModels
 from rlhfuse_services.modeling.weight_gradients import WeightGradients
@@ -39,6 +39,8 @@ class Device:
                 torch.cuda.init()
             except (AssertionError, RuntimeError) as error:
                 raise JobError(f"the pod was given a GPU, and torch cannot use it: {error}") from None
+            if (gpus := torch.cuda.device_count()) < local_count:
+                raise UserError(f"spec.workers.trainer.resources: a pod has {gpus} GPU(s) for its {local_count} ranks")
         if not torch.cuda.is_available():
             return cls(torch.device("cpu"), sharers=local_count)
         gpus = torch.cuda.device_count()

@@ -60,6 +60,9 @@ class Passes:
     def backward(self, index: int, gradient: Tensor) -> Tensor | None:
         """Takes the gradient of this stage's rows, and gives that of the rows that it received."""
         closes = self._batches[index].closes
+        waiting = (part.group for other in self._of_samples if other != index for part in self._batches[other].parts)
+        if closes and not closes.keys().isdisjoint(waiting):
+            raise ValueError("micro-batches that share a prompt must go backward in their order")
         prefix_rows = 0 if self._is_last else sum(closes.values())
         done = [_go_back(self._of_samples.pop(index), gradient[prefix_rows:])]
         if any(closes.values()):

@@ -40,8 +40,27 @@ def build_skeleton(spec: JobSpec, role: str) -> PreTrainedModel:
         )
         skeleton: PreTrainedModel = kind.from_config(config, dtype=torch.float32, attn_implementation=IMPLEMENTATION)
         skeleton.eval()
-    with contextlib.suppress(OSError):  # without that file, it follows from the config
-        skeleton.generation_config = GenerationConfig.from_pretrained(path)
+        try:
+            skeleton.generation_config = GenerationConfig.from_pretrained(path)
+        except OSError:  # as `from_pretrained` does
+            skeleton.generation_config = GenerationConfig.from_pretrained(
+                path, utils.CONFIG_NAME, _from_model_config=True
+            )
+    return skeleton
+
+
+def tied_as_stored(skeleton: PreTrainedModel, spec: JobSpec) -> PreTrainedModel:
+    """As in transformers, a head that the files hold with values of its own is not tied, whatever the config says."""
+    head: Any = skeleton.get_output_embeddings()
+    path = spec.models.actor.path
+    embeddings: Any = skeleton.get_input_embeddings()
+    if head and head.weight is embeddings.weight:
+        names = [name for name, each in skeleton.named_parameters(remove_duplicate=False) if each is head.weight]
+        ends = tuple(name.removeprefix(f"{skeleton.base_model_prefix}.") for name in names)
+        with blaming(spec.path_field("actor"), path):
+            found = [t for file in _files(path) for name, t in load_state_dict(file).items() if name.endswith(ends)]
+        if len(found) > 1 and not torch.equal(*found):
+            head.weight, skeleton.config.tie_word_embeddings = nn.Parameter(torch.empty_like(head.weight)), False
     return skeleton
 
 

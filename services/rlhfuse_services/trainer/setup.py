@@ -5,7 +5,7 @@ from rlhfuse.planning.grid import grids
 from rlhfuse.planning.sizes import ModelSize, Network
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_services.modeling.models import Critic, Policy, TokenModel
-from rlhfuse_services.modeling.skeleton import build_skeleton, read_weights
+from rlhfuse_services.modeling.skeleton import build_skeleton, read_weights, tied_as_stored
 from rlhfuse_services.trainer import torch_backend
 from rlhfuse_services.trainer.backend import Backend
 from rlhfuse_services.trainer.learner import Learner
@@ -17,7 +17,7 @@ from rlhfuse_services.weights.versioned import Versioned
 def build_learner(spec: JobSpec, role: str, ranks: Ranks, weights: Versioned[TokenModel] | None) -> Learner:
     backend, place = _backend(spec), Place(ranks, grids(spec)[role], has_groups=spec.workers.trainer.has_process_group)
     if not weights:
-        skeleton = build_skeleton(spec, role)
+        skeleton = tied_as_stored(build_skeleton(spec, role), spec)
         network = Network(ModelSize.of(skeleton.config.to_dict()), has_logits=role == "actor")
         stage = backend.build_stage(
             skeleton, network.stage_layers(place.grid.stages)[place.position.stage], place, spec

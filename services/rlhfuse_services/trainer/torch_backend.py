@@ -1,5 +1,6 @@
 """The embedded back end: transformers' own classes, whole, in pipeline stages, or sharded by FSDP2."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -53,6 +54,8 @@ def _fully_sharded(model: PreTrainedModel, place: Place) -> Iterator[Weight]:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import fully_shard  # slow to import
 
+    # GPT-2 returns a view. That harms only a caller who changes it in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     ranks, layers = place.ranks, decoder_layers(model)
     mesh = DeviceMesh.from_group(place.data_group, ranks.device.place.type)
     whole = set(model.parameters()) - set(layers.parameters())

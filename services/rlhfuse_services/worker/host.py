@@ -38,21 +38,25 @@ class Host(WorkerServicer):
         importlib.import_module(_ASSEMBLY)  # while the coordinator checks the data
         self._server.wait_for_termination()
 
-    def Prepare(self, request: messages.PrepareRequest, context: grpc.ServicerContext) -> messages.PrepareResponse:
+    def Prepare(self, request: Empty, context: grpc.ServicerContext) -> messages.PrepareResponse:
         importlib.import_module(_ASSEMBLY)  # waits for the import that `serve` began: torch's is not thread-safe
         from rlhfuse_services.modeling.device import Device
-        from rlhfuse_services.modeling.links import gpu_identity, open_rendezvous
+        from rlhfuse_services.modeling.links import gpu_identity
 
         self._device = device = Device.pick(*self._place)
-        self._rendezvous = open_rendezvous(self._listen_host) if request.opens_rendezvous else None
         return messages.PrepareResponse(
             device=str(device.place),
             memory_bytes=device.free_bytes(),
             element_bytes=device.dtype.itemsize,
-            rendezvous_port=self._rendezvous.port if self._rendezvous else 0,
             gpu_uuid=gpu_identity(device),
             has_vllm=bool(find_spec("vllm")),
         )
+
+    def OpenRendezvous(self, request: Empty, context: grpc.ServicerContext) -> messages.Rendezvous:
+        from rlhfuse_services.modeling.links import open_rendezvous
+
+        self._rendezvous = open_rendezvous(self._listen_host)
+        return messages.Rendezvous(port=self._rendezvous.port)
 
     def Start(self, request: messages.StartRequest, context: grpc.ServicerContext) -> messages.StartResponse:
         from rlhfuse_services.worker.assembly import Assembly
@@ -61,9 +65,9 @@ class Host(WorkerServicer):
         assembly.device.run(assembly.add_services, self._server, request)
         self._assembly = assembly
         return messages.StartResponse(
-            context_window=assembly.context_window,
-            model_fingerprints=assembly.fingerprints,
-            free_bytes=assembly.free_bytes,
+            context_window=assembly.models.context_window,
+            model_fingerprints=assembly.models.fingerprints,
+            activation_bytes=assembly.activation_bytes,
             cache_bytes=assembly.cache_bytes,
             has_async_function=assembly.has_async_function,
         )
@@ -72,7 +76,7 @@ class Host(WorkerServicer):
         assembly, response = self._started(), messages.EncodeResponse()
         for prompt in request.prompts_json:
             try:
-                response.prompts.add(ids=encode_ids(assembly.encode_prompt(json.loads(prompt))))
+                response.prompts.add(ids=encode_ids(assembly.models.encode_prompt(json.loads(prompt))))
             except Exception as error:  # a chat template is a program, and may raise anything
                 response.prompts.add(failure=str(error)[:500] or type(error).__name__)
         return response

@@ -99,7 +99,7 @@ class VllmEngine:
         self._step, requests = step, []
         for one, cache in arrivals:
             name, so_far = next(self._names), len(one.token_ids)
-            # A seed for each stretch: with the one that it began with, a moved sample would draw the same numbers again.
+            # A seed for each stretch: with its first one, a moved sample would draw the same numbers again.
             stream = random_stream(
                 self._spec.training.seed, Purpose.VLLM_SEEDS, step, one.group.index, one.member, so_far
             )

@@ -33,6 +33,7 @@ def engine_options(spec: JobSpec, skeleton: PreTrainedModel, device: Device, *, 
     first = device.place.index or 0
     return {
         "model": spec.models.actor.path,
+        "hf_overrides": {"tie_word_embeddings": config.tie_word_embeddings},
         "dtype": device.dtype,
         "tensor_parallel_size": tensor,
         "device_ids": list(range(first, first + tensor)) if device.is_gpu else None,

@@ -21,6 +21,7 @@ _FIXED = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "TQDM_DISABLE": "1", "PYTHONWARNINGS": "ignore"}
 
 
@@ -33,11 +34,17 @@ def receive(connection: Connection) -> Any:
     return pickle.loads(connection.recv_bytes())
 
 
+def can_share_gpu_memory() -> bool:
+    """Expandable segments pass between processes by a system call that containers forbid."""
+    return not any("expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
+
+
 class VllmProcess:
     def __init__(self) -> None:
         """The first call makes its `Core`, and later ones are that one's methods."""
         ours, theirs = socket.socketpair()
-        inherited = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+        withheld = (TOKEN_VARIABLE, *_ALLOCATOR_VARIABLES)  # vLLM refuses a KV connector beside expandable segments
+        inherited = {name: value for name, value in os.environ.items() if name not in withheld}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", str(__package__), str(theirs.fileno())],

@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from transformers import PreTrainedModel
 
 from rlhfuse.planning.batching import consecutive_runs
-from rlhfuse_services.generation.vllm.process import VllmProcess
+from rlhfuse_services.generation.vllm.process import VllmProcess, can_share_gpu_memory
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.pieces import Piece
 from rlhfuse_services.weights.versioned import Version
@@ -21,7 +21,8 @@ class VllmWeights(Version):
         super().__init__("actor")
         self._process, self._device = process, device
         self._shapes = dict(sorted((name, parameter.shape) for name, parameter in skeleton.named_parameters()))
-        self._shares_gpu_memory = device.is_gpu and tensor_parallel == 1  # or its workers are on other GPUs
+        # With tensor parallelism, its workers are on other GPUs.
+        self._shares_gpu_memory = device.is_gpu and tensor_parallel == 1 and can_share_gpu_memory()
         self.nbytes = torch.float32.itemsize * sum(shape.numel() for shape in self._shapes.values())
 
     def receive(self, pieces: Iterable[Piece], version: int) -> None:
