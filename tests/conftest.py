@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import pretend_gpu
 import tiny
 from rlhfuse.model_config import FAMILIES
 from rlhfuse_services.modeling.device import Device
@@ -15,12 +16,29 @@ from rlhfuse_services.modeling.device import Device
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+GPUS = ["pretend", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=NEEDS_GPU)])
-def device(request):
-    return Device(torch.device(request.param))
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
+
+
+def _device(name, monkeypatch):
+    if name == "pretend":
+        pretend_gpu.install(monkeypatch)
+    return Device(torch.device("cpu" if name == "pretend" else name))
+
+
+@pytest.fixture(params=["cpu", *GPUS])
+def device(request, monkeypatch):
+    return _device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPUS)
+def gpu(request, monkeypatch):
+    return _device(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="session")

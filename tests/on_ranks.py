@@ -8,19 +8,21 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import cuda_stand_ins
 import making
 import plain
+import pretend_gpu
 import tiny
 from rlhfuse.planning.costs import Costs, Hardware
 from rlhfuse.planning.pipelines import plan_update
 from rlhfuse.preflight import check_models
 from rlhfuse.scheduling.replay import need_of, replay, tasks_of
 from rlhfuse.scheduling.search import search
-from rlhfuse_services.modeling import linear
+from rlhfuse_services.modeling import linear, transformers_stage
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.samples import parts_by_model
 from rlhfuse_services.trainer import ranks as ranks_module
@@ -177,10 +179,10 @@ class Oracle:
             assert math.isclose(sum(getattr(r[3], loss) for r in results) / TOKENS, getattr(self, loss), abs_tol=1e-4)
 
 
-def assert_update_is_plain(spec, order=None):
+def assert_update_is_plain(spec, order=None, work=update):
     groups, oracle = groups_for(spec), Oracle(spec)
     oracle.update(groups)
-    oracle.check(on_ranks(spec, update, groups, programs_for(spec, groups, order)))
+    oracle.check(on_ranks(spec, work, groups, programs_for(spec, groups, order)))
 
 
 def assert_resumes_under_other_layouts(specs, folder):
@@ -209,6 +211,17 @@ def count_products(trainer, rank, groups, programs):
     StageRun.run = counted
     trainer.accumulate(groups, programs[rank])
     return counts
+
+
+def update_with_no_room(trainer, rank, groups, programs):
+    """Takes a GPU's decisions on memory. Every other rank has none to spare, and must checkpoint."""
+    pretend_gpu.install(pytest.MonkeyPatch())
+    Device.free_bytes = lambda _: (rank % 2) << 40
+    calls, checkpointed = [], transformers_stage.checkpointed
+    transformers_stage.checkpointed = lambda *args, **options: calls.append(1) or checkpointed(*args, **options)
+    result = update(trainer, rank, groups, programs)
+    assert bool(calls) == (rank % 2 == 0)
+    return result
 
 
 def held(trainer, _):

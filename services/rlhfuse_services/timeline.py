@@ -43,4 +43,5 @@ def _continues(last: Span, began: float, step: Work) -> bool:
     if last.activity is not Activity.DECODE or last.work.calls >= _MOST_DECODE_STEPS:
         return False
     pause = began - last.start - last.seconds
-    return last.work.units == step.units * last.work.calls and pause < last.seconds / last.work.calls
+    is_same_batch = last.work.units * step.calls == step.units * last.work.calls
+    return is_same_batch and pause < last.seconds / last.work.calls

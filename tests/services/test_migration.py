@@ -15,6 +15,7 @@ from rlhfuse.errors import JobError
 from rlhfuse.planning.work import Activity
 from rlhfuse_proto.v1.migration_pb2 import AdoptRequest, CacheChunk
 from rlhfuse_proto.v1.migration_pb2_grpc import MigrationStub, add_MigrationServicer_to_server
+from rlhfuse_services.generation import decoder
 from rlhfuse_services.migration import chunks
 from rlhfuse_services.migration.service import MigrationService
 from rlhfuse_services.migration.tail import CacheLayout, Lifted, Tail
@@ -79,6 +80,7 @@ class Pair:
 def new_pair(monkeypatch, device):
     monkeypatch.setenv("RLHFUSE_TOKEN", "token")
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 600)  # two tokens or so
+    monkeypatch.setattr(decoder, "BURST_TOKENS", 1)  # or a GPU would end every sample before the lift
     pairs = []
     yield lambda path, **options: pairs.append(Pair(path, device.place, **options)) or pairs[-1]
     for pair in pairs:

@@ -5,37 +5,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import making
 import plain
 import tiny
 from rlhfuse.errors import UserError
-from rlhfuse.planning.micro_batches import cut
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.modeling import linear, packed_attention
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.distribution import shape_logits
 from rlhfuse_services.modeling.loading import freeze, load_critic, load_policy, load_tokenizer
-from rlhfuse_services.modeling.passes import Passes, evaluate
+from rlhfuse_services.modeling.passes import evaluate
 from rlhfuse_services.modeling.text import encode_prompt
-
-
-def uneven_groups():
-    random = np.random.default_rng(0)
-    return [
-        making.group(
-            [making.sample(random.integers(tiny.VOCABULARY, size=n), m) for m, n in enumerate(lengths)], index, prompt
-        )
-        for index, (prompt, lengths) in enumerate([([7], (3, 1)), (range(4, 21), (14, 1, 9)), ((0, 9, 9), (6,))])
-    ]
-
-
-def add_gradients(model, groups, budget, loss):
-    batches = cut([group.part for group in groups], budget)
-    passes = Passes(model, groups, batches)
-    for index in range(len(batches)):
-        hidden = passes.forward(index).requires_grad_()
-        loss(model.token_outputs(hidden, passes.next_ids(index))).backward()
-        passes.backward(index, hidden.grad)
+from uneven import add_gradients, uneven_groups
 
 
 @pytest.mark.parametrize("budget", [1, 16, 1000])

@@ -54,6 +54,15 @@ def test_fully_sharded_ranks_equal_one_process(models, replicas, budget):
     assert_update_is_plain(ppo(*models, {"replicas": replicas, "fullySharded": True}, budget))
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [LAYOUTS["4 stages beside 2 critics of 2"], {"replicas": 2, "fullySharded": True}],
+    ids=["stages", "FSDP2"],
+)
+def test_ranks_may_checkpoint_activations_or_not_as_each_needs(models, layout):
+    assert_update_is_plain(ppo(*models, layout), work=on_ranks.update_with_no_room)
+
+
 def test_a_checkpoint_resumes_under_any_layout(models, tmp_path):
     layouts = [TWO_STAGES, {"replicas": 3, "fullySharded": True}, LAYOUTS["2 replicas of 2 stages"], {"replicas": 2}]
     assert_resumes_under_other_layouts([ppo(*models, layout) for layout in layouts], tmp_path)

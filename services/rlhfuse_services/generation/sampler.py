@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rlhfuse.seeds import Purpose, random_stream
+from rlhfuse_services.modeling.device import upload
 
 
 class Sampler:
@@ -30,7 +31,7 @@ class Sampler:
     def draw(self, logits: Tensor, noise: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
         """A token for each row, and its log-probability."""
         uniforms = np.stack([stream.random(self._blocks + self._width) for stream in noise])
-        speeds = torch.tensor(-1 / np.log(uniforms), dtype=torch.float32, device=logits.device)
+        speeds = upload(-1 / np.log(uniforms), torch.float32, logits.device)
         shares = functional.pad(logits.softmax(1), (0, self._padding)).unflatten(1, (self._blocks, self._width))
         rows = torch.arange(len(logits), device=logits.device)
         block = (shares.sum(2) * speeds[:, : self._blocks]).argmax(1)

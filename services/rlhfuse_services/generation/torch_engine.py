@@ -15,10 +15,11 @@ from rlhfuse.planning.work import Activity, Work, one_pass
 from rlhfuse.spec.job import JobSpec
 from rlhfuse_services.generation.batch import Batch, Capacity, Decoding, fit_capacity
 from rlhfuse_services.generation.cache import CacheShape, KvCache
-from rlhfuse_services.generation.decode_attention import DecodeAttention
+from rlhfuse_services.generation.decoder import Decoder
 from rlhfuse_services.generation.sampler import Sampler
 from rlhfuse_services.migration.tail import CacheLayout, Layers, Lifted, Tail
 from rlhfuse_services.modeling.models import Policy
+from rlhfuse_services.modeling.out_of_memory import SMALLER_BATCH, SMALLER_PASSES, SPLIT_MODELS, if_out_of_memory
 from rlhfuse_services.modeling.packing import compute_caches, prefix_length
 from rlhfuse_services.samples import Group, Sample
 from rlhfuse_services.weights.versioned import Versioned
@@ -31,6 +32,7 @@ class TorchEngine:
         self._shape = shape = CacheShape.of(self._policy.config)
         self.cache_layout = CacheLayout((shape.layers, 2, shape.heads, shape.width), self._device.dtype)
         self._sampler = Sampler(self._policy.config.vocab_size, spec.training.seed)
+        self._decoder = Decoder(self._policy, self._sampler, spec.algorithm.group_size)
         self._waiting: deque[list[Decoding]] = deque()
         self._noise: dict[Decoding, np.random.Generator] = {}
         self._arriving: dict[Group, Sequence[Layers]] = {}
@@ -47,6 +49,7 @@ class TorchEngine:
             self._enqueue(members, step, weight_version)
 
     @torch.inference_mode()
+    @if_out_of_memory("while decoding", SMALLER_BATCH)
     def advance(self) -> list[tuple[Group, Sample]]:
         if self.is_idle:
             return []
@@ -56,6 +59,7 @@ class TorchEngine:
             self._device.timeline.add(Activity.PREFILL, began, one_pass(group.part for group in prefilled))
             began = time.perf_counter()
         work = Work(1, len(batch.slots), sum(len(one.group.prompt_ids) + len(one.token_ids) for one in batch.slots))
+        work = work.scaled(self._decoder.steps_for(batch))
         if finished := self._decode(batch, cache):
             self._remove(finished, batch, cache)
         self._device.timeline.add(Activity.DECODE, began, work)
@@ -77,6 +81,7 @@ class TorchEngine:
         return Lifted(tails, self._step, self._actor.version)
 
     @torch.inference_mode()
+    @if_out_of_memory("while taking in migrated samples", SMALLER_BATCH)
     def adopt(self, lifted: Lifted) -> None:
         for tail in lifted.tails:
             group = tail.group
@@ -87,8 +92,10 @@ class TorchEngine:
         if self._running:
             batch, cache = self._running
             wanted = self._fit([*batch.cohorts(), *self._waiting], held_tokens=batch.capacity.tokens)
-            batch.capacity = Capacity(*map(max, wanted, batch.capacity))
-            cache.grow(batch.capacity)
+            if (capacity := Capacity(*map(max, wanted, batch.capacity))) != batch.capacity:
+                self._decoder.forget_addresses()
+                batch.capacity = capacity
+                cache.grow(capacity)
 
     def _enqueue(self, cohort: list[Decoding], step: int, weight_version: int) -> None:
         self._actor.at(weight_version)
@@ -99,8 +106,9 @@ class TorchEngine:
 
     def _allocate(self) -> tuple[Batch, KvCache]:
         self._device.frozen.send_home()
-        for kernel in self._policy.stage.kernels:
-            kernel.prepare()
+        with if_out_of_memory("for the copy of the actor that decodes", SPLIT_MODELS):
+            for kernel in self._policy.stage.kernels:
+                kernel.prepare()
         capacity = self._fit(self._waiting)
         return Batch(capacity), KvCache(self._shape, capacity, self._device)
 
@@ -114,10 +122,12 @@ class TorchEngine:
         )
 
     def _release(self) -> None:
+        self._decoder.forget_addresses()
         self._running = None
         for kernel in self._policy.stage.kernels:
             kernel.release()
 
+    @if_out_of_memory("while reading prompts", SMALLER_PASSES)
     def _fill_caches(self, admitted: Sequence[Group], batch: Batch, cache: KvCache) -> list[Group]:
         """Returns the groups whose caches had to be computed."""
         if not admitted:
@@ -141,13 +151,13 @@ class TorchEngine:
         return uncached
 
     def _decode(self, batch: Batch, cache: KvCache) -> list[Decoding]:
-        attention = DecodeAttention(cache, batch, self._device)
-        inputs = self._device.tensor([decoding.next_input for decoding in batch.slots])
-        logits = self._policy.logits(self._policy.stage.hidden_states(inputs, attention.positions, attention))
-        tokens, logprobs = self._sampler.draw(logits, [self._noise[decoding] for decoding in batch.slots])
+        tokens, logprobs = self._decoder.draw(batch, cache, [self._noise[decoding] for decoding in batch.slots])
+        drawn = zip(batch.slots, tokens, logprobs, strict=True)
+        return [decoding for decoding, ids, values in drawn if self._extend(decoding, ids, values)]
 
-        finished = []
-        for decoding, token, logprob in zip(batch.slots, tokens.tolist(), logprobs.tolist(), strict=True):
+    def _extend(self, decoding: Decoding, tokens: Sequence[int], logprobs: Sequence[float]) -> bool:
+        """Returns whether the sample has ended. What was drawn after its end is dropped."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
             if not math.isfinite(logprob):
                 raise JobError(
                     "the actor's logits are not finite; if it has diverged, lower spec.training.learningRate"
@@ -155,8 +165,8 @@ class TorchEngine:
             decoding.token_ids.append(token)
             decoding.logprobs.append(logprob)
             if token in self._stop_ids or len(decoding.token_ids) == self._spec.sampling.max_new_tokens:
-                finished.append(decoding)
-        return finished
+                return True
+        return False
 
     def _remove(self, leaving: Sequence[Decoding], batch: Batch, cache: KvCache) -> None:
         for decoding in leaving:

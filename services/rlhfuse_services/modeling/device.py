@@ -12,11 +12,24 @@ from rlhfuse.cluster.names import MEMORY_LIMIT_VARIABLE, NEEDS_GPU_VARIABLE
 from rlhfuse.errors import JobError
 from rlhfuse.planning.memory import token_budget
 from rlhfuse_services.modeling.frozen import FrozenModels
+from rlhfuse_services.modeling.out_of_memory import SPLIT_MODELS, if_out_of_memory
 from rlhfuse_services.modeling.weight_gradients import WeightGradients
 from rlhfuse_services.timeline import Timeline
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+PLAIN_CUDA_VARIABLE = "RLHFUSE_PLAIN_CUDA"
+_LOGITS_BYTES = 2 << 30  # a chunk of them, on its way forward and back
+_PASSING_TOKEN_BYTES = 1 << 20  # more than a token of a 70B model takes in a pass with no gradient
+_BUDGET_SHARE_OF_ROOM = 0.5
+_SMALLEST_BUDGET, _LARGEST_BUDGET = 1024, 16_384  # a longer pass would be no quicker for each token
+
+
+def upload(values: Any, dtype: torch.dtype, place: torch.device) -> torch.Tensor:
+    """From pinned memory, since a plain copy makes the host wait for all that a GPU has been given."""
+    on_host = torch.tensor(values, dtype=dtype)
+    return on_host.pin_memory().to(place, non_blocking=True) if place.type == "cuda" else on_host
 
 
 class Device:
@@ -50,8 +63,20 @@ class Device:
     def is_gpu(self) -> bool:
         return self.place.type == "cuda"
 
-    def token_budget(self, requested: int | None) -> int:
-        return token_budget(requested, self.is_gpu)
+    @property
+    def is_tuned(self) -> bool:
+        """It uses CUDA graphs and fused attention. The variable is a way round a driver on which they fail."""
+        return self.is_gpu and not os.environ.get(PLAIN_CUDA_VARIABLE)
+
+    def token_budget(self, requested: int | None, token_bytes: float = _PASSING_TOKEN_BYTES) -> int:
+        """Tokens in a pass that this device makes alone. On a GPU the default follows what is free now."""
+        if requested or not self.is_gpu:
+            return token_budget(requested, self.is_gpu)
+        affordable = int(self.room_for_passes() * _BUDGET_SHARE_OF_ROOM / token_bytes)
+        return min(_LARGEST_BUDGET, max(1, affordable // _SMALLEST_BUDGET) * _SMALLEST_BUDGET)
+
+    def room_for_passes(self) -> int:
+        return self.free_bytes() - _LOGITS_BYTES
 
     def free_bytes(self) -> int:
         if not self.is_gpu:
@@ -62,19 +87,14 @@ class Device:
         return torch.cuda.mem_get_info(self.place)[0] // self._sharers + reusable
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.tensor(values, dtype=dtype, device=self.place)
+        return upload(values, dtype, self.place)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, torch.bfloat16, enabled=self.dtype is torch.bfloat16)
 
     def run(self, work: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        try:
+        with if_out_of_memory(f"on {self.place}", SPLIT_MODELS):  # work that a setting can shrink has said so itself
             return self._thread.submit(work, *args, **kwargs).result()
-        except torch.OutOfMemoryError as error:
-            raise JobError(
-                f"out of memory on {self.place}; lower spec.training.microBatchTokens or "
-                f"spec.workers.generation.maxBatchSize ({error!s:.200})"
-            ) from None
 
     def synchronize(self) -> None:
         """Waits for its own work, not for the streams on which messages to other ranks are pending."""

@@ -11,16 +11,17 @@ from rlhfuse.spec.training import Sampling
 _NUCLEUS_GUESS = 256
 
 
-def shape_logits(logits: Tensor, sampling: Sampling, sampled: Tensor | None = None) -> Tensor:
+def shape_logits(logits: Tensor, sampling: Sampling, sampled: Tensor | None = None, sorts_all: bool = False) -> Tensor:
     """Applies temperature, top-k and top-p to [rows, vocabulary].
 
     A `sampled` token is never cut: other weights than those that drew it may rank it just outside.
+    `sorts_all` finds the same nucleus with more arithmetic, but without the host reading any value.
     """
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
     if sampling.top_k is None and sampling.top_p == 1:
         return logits
-    is_cut = logits < _lowest_kept(logits.detach(), sampling)
+    is_cut = logits < _lowest_kept(logits.detach(), sampling, sorts_all)
     if sampled is not None:
         is_cut.scatter_(1, sampled[:, None], False)
     return logits.masked_fill(is_cut, -torch.inf)
@@ -46,11 +47,14 @@ def picked_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return apply(logits, token_ids[:, None]).squeeze(1)
 
 
-def _lowest_kept(logits: Tensor, sampling: Sampling) -> Tensor:
+def _lowest_kept(logits: Tensor, sampling: Sampling, sorts_all: bool) -> Tensor:
     vocabulary = logits.shape[1]
     if sampling.top_k is not None:
         best = logits.topk(min(sampling.top_k, vocabulary)).values
         return best[:, -1:] if sampling.top_p == 1 else _nucleus_edge(best, best.softmax(1), sampling.top_p)
+    if sorts_all:
+        best = logits.sort(descending=True).values
+        return _nucleus_edge(best, best.softmax(1), sampling.top_p)
     # Sorting the whole vocabulary is slow, and most rows' nucleus lies within their first few tokens.
     total = logits.logsumexp(1, keepdim=True)
     edges = torch.empty_like(total)

@@ -58,14 +58,15 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         ctx.recipe, ctx.is_transposed, ctx.device = recipe_of(inputs), is_transposed, device
         weight, inputs = parameter.T if is_transposed else parameter, inputs.to(device.dtype)
-        ctx.save_for_backward(None if ctx.recipe else inputs, parameter)
+        ctx.parameter = parameter  # not saved: a checkpointed layer would hand back an alias, with its own `grad`
+        ctx.save_for_backward(None if ctx.recipe else inputs)
         if _uses_onednn(device):
             return _tiled_linear(inputs, weight, bias)
         return functional.linear(inputs, weight.to(device.dtype), None if bias is None else bias.to(device.dtype))
 
     @staticmethod
     def backward(ctx: Any, output_gradient: Tensor) -> tuple[Tensor, None, Tensor | None, None, None]:
-        (inputs, parameter), device, is_transposed = ctx.saved_tensors, ctx.device, ctx.is_transposed
+        (inputs,), parameter, device, is_transposed = ctx.saved_tensors, ctx.parameter, ctx.device, ctx.is_transposed
         recipe, ctx.recipe = ctx.recipe, None
         read_inputs = cache(lambda: (recipe() if recipe else inputs).flatten(0, -2).to(device.dtype))
         weight, gradient_rows = parameter.T if is_transposed else parameter, output_gradient.flatten(0, -2)

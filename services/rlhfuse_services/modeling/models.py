@@ -37,7 +37,8 @@ class Policy(TokenModel):
         self._softcap = getattr(self.config, "final_logit_softcapping", None)
 
     def logits(self, hidden: Tensor, sampled: Tensor | None = None) -> Tensor:
-        return shape_logits(soft_cap(self.stage.logits(hidden).float(), self._softcap), self.sampling, sampled)
+        logits = soft_cap(self.stage.logits(hidden).float(), self._softcap)
+        return shape_logits(logits, self.sampling, sampled, sorts_all=self.device.is_gpu and sampled is None)
 
     def token_outputs(self, hidden: Tensor, next_ids: Tensor) -> Tensor:
         return picked_logprobs(self.logits(hidden, next_ids), next_ids)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlhfuse_services.modeling import flash_attention
 from rlhfuse_services.modeling.attention import LayerRule, distance_mask, soft_cap
 
 _QUERY_BLOCK = 512  # bounds the masks of a long sequence, and skips the keys that lie ahead of a block
@@ -21,6 +22,10 @@ class Prefix:
     length: int
     layers: list[Tensor] = field(default_factory=list)
     """One [length, 2, kv heads, width] for each layer."""
+
+    def keep(self, keys_values: Tensor, layer: LayerRule) -> None:
+        if layer.number == len(self.layers):  # a checkpointed layer comes by again in the backward pass
+            self.layers.append(keys_values)
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,9 @@ class Segment:
 
 
 class PackedAttention:
-    def __init__(self, segments: Sequence[Segment], first_layer: int = 0) -> None:
+    def __init__(self, segments: Sequence[Segment], first_layer: int = 0, may_fuse: bool = False) -> None:
         self._first_layer = first_layer
+        self._fused = _Fused(segments) if may_fuse else None
         self._runs: list[_Run] = []
         for segment in segments:
             if self._runs and self._runs[-1].has_room(segment):
@@ -50,10 +56,40 @@ class PackedAttention:
 
     def attend(self, queries: Tensor, keys_values: Tensor, layer: LayerRule) -> Tensor:
         layer = layer._replace(number=layer.number - self._first_layer)  # a prefix holds only this stage's
+        if self._fused and flash_attention.accepts(queries, layer):
+            return self._fused.attend(queries, keys_values, layer)
         pieces = zip(self._runs, queries.split(self._lengths), keys_values.split(self._lengths), strict=True)
         return torch.cat([block for run, *tensors in pieces for block in run.attend(*tensors, layer=layer)]).flatten(
             1, 2
         )
+
+
+class _Fused:
+    """All segments in one call. They pick their keys from the pack's own, followed by each prefix's once."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self._segments, self._lengths = segments, [segment.length for segment in segments]
+        self._prefixes = list({id(one.after): one.after for one in segments if one.after and one.start}.values())
+        self._sequences: flash_attention.Sequences | None = None
+
+    def attend(self, queries: Tensor, keys_values: Tensor, layer: LayerRule) -> Tensor:
+        self._sequences = self._sequences or flash_attention.Sequences.of(
+            self._lengths, self._key_rows(), queries.device
+        )
+        for segment, own in zip(self._segments, keys_values.split(self._lengths), strict=True):
+            if segment.record is not None:
+                segment.record.keep(own, layer)
+        visible = torch.cat([keys_values, *(prefix.layers[layer.number] for prefix in self._prefixes)])
+        return flash_attention.attend(queries, visible, self._sequences, layer)
+
+    def _key_rows(self) -> list[np.ndarray]:
+        ends = np.cumsum([*self._lengths, *(prefix.length for prefix in self._prefixes)])
+        rows, count = np.split(np.arange(ends[-1]), ends[:-1]), len(self._segments)
+        of_prefix = dict(zip(map(id, self._prefixes), rows[count:], strict=True))
+        return [
+            np.concatenate([of_prefix[id(segment.after)], own]) if segment.start else own
+            for segment, own in zip(self._segments, rows[:count], strict=True)
+        ]
 
 
 class _Run:
@@ -71,7 +107,7 @@ class _Run:
     def attend(self, queries: Tensor, own: Tensor, *, layer: LayerRule) -> list[Tensor]:
         first = self._first
         if first.record is not None:
-            first.record.layers.append(own)
+            first.record.keep(own, layer)
         visible = torch.cat([first.after.layers[layer.number], own]) if first.after and first.start else own
         blocks, end = [], first.start
         for block in queries.split(_QUERY_BLOCK):

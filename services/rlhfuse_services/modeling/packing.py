@@ -34,7 +34,7 @@ def run_pack(model: TokenModel, pack: Sequence[Tokens], received: Tensor | None 
     segments = [segment for _, segment in pack if segment.length]
     positions = np.concatenate([np.arange(segment.start, segment.start + segment.length) for segment in segments])
     token_ids = model.device.tensor(np.concatenate([ids for ids, _ in pack]))
-    attention = PackedAttention(segments, model.stage.layers.start)
+    attention = PackedAttention(segments, model.stage.layers.start, may_fuse=model.device.is_tuned)
     return model.stage.hidden_states(token_ids, model.device.tensor(positions), attention, received)
 
 

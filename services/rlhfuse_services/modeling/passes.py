@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlhfuse.planning.micro_batches import MicroBatch, Prefixes, cut
 from rlhfuse_services.modeling.models import TokenModel
+from rlhfuse_services.modeling.out_of_memory import SMALLER_PASSES, if_out_of_memory
 from rlhfuse_services.modeling.packed_attention import Prefix, Segment
 from rlhfuse_services.modeling.packing import Tokens, run_pack
 from rlhfuse_services.modeling.stage import is_last
@@ -99,6 +100,7 @@ def _go_back(done: _Pass, gradient: Tensor) -> Tensor | None:
 
 
 @torch.no_grad()
+@if_out_of_memory("while scoring", SMALLER_PASSES)
 def evaluate(model: TokenModel, groups: Sequence[Group], budget: int) -> dict[Sample, PerToken]:
     batches = cut([group.part for group in groups], budget)
     passes, results = Passes(model, groups, batches), dict[Sample, PerToken]()

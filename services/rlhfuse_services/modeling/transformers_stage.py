@@ -1,16 +1,20 @@
 """A transformers model, or a stage of it. The model's own `forward` runs, and the layers of other stages do nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlhfuse_services.modeling.activations import would_not_fit
 from rlhfuse_services.modeling.attention import Attention
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.kernels import fit_kernels
 from rlhfuse_services.modeling.linear import LinearKernel
 from rlhfuse_services.modeling.pieces import Band, Weight
+from rlhfuse_services.modeling.recompute import checkpointed
 
 
 def decoder_layers(model: PreTrainedModel) -> nn.ModuleList:
@@ -37,6 +41,10 @@ class TransformersStage:
             Weight(p, [Band.whole(name, p.shape)]) for name, p in model.named_parameters()
         ]
         self._received: Tensor | None = None
+        self._is_checkpointing = False
+        for layer in decoder_layers(model):
+            # Within the module's hooks, so that FSDP2 gathers a layer equally often whichever ranks checkpoint.
+            vars(layer)["forward"] = partial(self._run_layer, layer.forward)
         for number, modules in enumerate(modules_in_order(model)):
             for module in modules if number not in self.layers else ():
                 vars(module)["forward"] = self._hand_over if number < self.layers.start else _pass_through
@@ -45,6 +53,7 @@ class TransformersStage:
         self, token_ids: Tensor, positions: Tensor, attention: Attention, received: Tensor | None = None
     ) -> Tensor:
         self._received = None if received is None else received[None]
+        self._is_checkpointing = torch.is_grad_enabled() and would_not_fit(self, len(token_ids))
         with self.device.autocast():
             outputs = self._model.base_model(
                 input_ids=token_ids[None], position_ids=positions[None], use_cache=False, rlhfuse_attention=attention
@@ -57,6 +66,9 @@ class TransformersStage:
         with self.device.autocast():
             logits: Tensor = self._model.get_output_embeddings()(hidden)
         return logits
+
+    def _run_layer(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        return checkpointed(forward, *inputs, **options) if self._is_checkpointing else forward(*inputs, **options)
 
     def _hand_over(self, *_: Any, **__: Any) -> Tensor | None:
         return self._received

@@ -15,6 +15,7 @@ from rlhfuse.spec.rewards import ModelReward
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.kernels import fit_kernels
 from rlhfuse_services.modeling.loading import fingerprint, load_module, load_tokenizer
+from rlhfuse_services.modeling.out_of_memory import SMALLER_PASSES, if_out_of_memory
 from rlhfuse_services.modeling.text import encode_messages, encode_text
 from rlhfuse_services.samples import Score
 
@@ -86,6 +87,7 @@ class ModelRewardSource:
         return batches
 
     @torch.inference_mode()
+    @if_out_of_memory("in a reward model", SMALLER_PASSES)
     def _forward(self, rows: Sequence[list[int]]) -> list[float]:
         # A decoder is read at its last token that is not padding, so no text may end with the pad id, as EOS would.
         last_ids = {row[-1] for row in rows}

@@ -10,6 +10,7 @@ from rlhfuse.planning.micro_batches import MicroBatch
 from rlhfuse.planning.program import Action, Program
 from rlhfuse.planning.work import Phase
 from rlhfuse_services.modeling import weight_gradients
+from rlhfuse_services.modeling.out_of_memory import SMALLER_PASSES, if_out_of_memory
 from rlhfuse_services.modeling.passes import Passes
 from rlhfuse_services.samples import Group
 from rlhfuse_services.trainer.learner import Learner
@@ -30,7 +31,6 @@ class StageRun:
         self._passes = Passes(self._model, groups, batches)
         self._hidden: dict[int, Tensor] = {}
         self._deferred: dict[int, list[weight_gradients.Product]] = {}
-        learner.open_gradients()
 
     def message_shape(self, index: int, phase: Phase) -> tuple[int, int]:
         return self._batches[index].rows(phase), self._model.config.hidden_size
@@ -70,6 +70,7 @@ class StageRun:
         return model.device.timeline.recording(phase.of(self._name), work, self._is_timed)
 
 
+@if_out_of_memory("while training", f"{SMALLER_PASSES}, or spec.sampling.maxNewTokens if one sample is longer")
 def execute(program: Program, runs: Mapping[str, StageRun], ranks: Ranks) -> None:
     arriving: dict[tuple[str, int, Phase], Callable[[], Tensor]] = {}
     result: Tensor | None = None

@@ -29,9 +29,12 @@ class Learner:
         allocate_moments(updater.optimizer, updater.shares)
 
     def open_gradients(self) -> None:
-        """A sparse gradient must find a dense one to add to."""
+        """A sparse gradient must find a dense one to add to. A GPU opens all, so that what stays free is for passes."""
+        model = self.weights.model
         for embedding in self._embeddings:
             gradient_of(embedding.weight)
+        for weight in model.stage.weights if model.device.is_gpu else ():
+            gradient_of(weight.parameter)
 
     def apply(self, denominator: float, learning_rate_share: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing is changed."""

@@ -7,6 +7,7 @@ from rlhfuse.errors import JobError
 from rlhfuse.planning.micro_batches import cut
 from rlhfuse.planning.program import Program
 from rlhfuse.spec.job import JobSpec
+from rlhfuse_services.modeling.activations import training_budget
 from rlhfuse_services.modeling.models import TokenModel
 from rlhfuse_services.samples import Group, parts_by_model, samples_of
 from rlhfuse_services.trainer import checkpoint
@@ -29,8 +30,11 @@ class Trainer:
         if stale := {sample.weight_version for sample in samples_of(groups)} - {actor.version}:
             raise JobError(f"samples from weight version {min(stale)} reached a trainer at version {actor.version}")
         is_timed = program is not None
+        for learner in self.learners.values():
+            learner.open_gradients()
         if not program:
-            budget = self._ranks.device.token_budget(self._spec.training.micro_batch_tokens)
+            stages = [learner.weights.model.stage for learner in self.learners.values()]
+            budget = min(training_budget(stage, self._spec.training.micro_batch_tokens) for stage in stages)
             program = Program.alone(
                 {name: cut(own, budget) for name, own in parts_by_model(groups, self._spec).items()}
             )
