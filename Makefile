@@ -11,7 +11,7 @@ PUSH_IMAGE ?= docker push
 IMAGE_ARGUMENTS_operator := --build-arg EXTRA=operator
 IMAGE_ARGUMENTS_cpu := --build-arg TORCH_BACKEND=cpu
 
-.PHONY: demo test test-cluster test-engines lint generate check-generated images bench bench-fusion bench-pipelines bench-cluster
+.PHONY: demo test test-cluster test-engines test-gpu lint generate check-generated images bench bench-gpu bench-fusion bench-pipelines bench-cluster
 
 demo: .venv/.train
 	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
@@ -26,6 +26,10 @@ test-cluster: .venv/.dev
 
 test-engines: .venv-engines/.ready
 	.venv-engines/bin/python -m pytest --numprocesses 2 tests/engines $(ARGS)
+
+test-gpu: .venv/.dev
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"make test-gpu needs a GPU, and torch {torch.__version__} finds none")'
+	$(BIN)/pytest -m gpu --ignore tests/cluster --ignore tests/engines $(ARGS)
 
 # make images REGISTRY=registry.example.com/you [IMAGES="operator cpu"] [TAG=...]
 images: $(IMAGES:%=image-%)
@@ -44,6 +48,10 @@ lint: .venv/.dev
 # make bench JOB=path/to/job.yaml [ARGS="--set training.steps=6"]
 bench: .venv/.bench
 	$(BIN)/python benchmarks/versus_trl.py $(or $(JOB),examples/positive-reviews/grpo.yaml) $(ARGS)
+
+# make bench-gpu [ARGS="--shapes 3B 8B --set workers.trainer.replicas=8"]
+bench-gpu: .venv/.train
+	$(BIN)/python benchmarks/on_gpu.py $(ARGS)
 
 # make bench-fusion JOB=path/to/job.yaml [ARGS="--variants unfused fused --rounds 3"]
 bench-fusion: .venv/.dev

@@ -30,6 +30,8 @@ class Work:
 
     per_prompt_token: int
     per_completion_token: int
+    training_share: float
+    """Of the language models' operations."""
 
     @classmethod
     def of(cls, spec: JobSpec) -> Self:
@@ -37,7 +39,7 @@ class Work:
         body, head = _body_weights(config), config.vocab_size * config.hidden_size
         passes = 1 + bool(spec.reference) + 3  # sampling, the reference, and a forward and backward pass
         scorers = [AutoConfig.from_pretrained(r.path) for r in spec.rewards if isinstance(r, ModelReward)]
-        return cls(2 * passes * body, 2 * passes * (body + head) + 2 * sum(map(_body_weights, scorers)))
+        return cls(2 * passes * body, 2 * passes * (body + head) + 2 * sum(map(_body_weights, scorers)), 3 / passes)
 
 
 def _body_weights(config: Any) -> int:

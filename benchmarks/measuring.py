@@ -1,4 +1,4 @@
-"""Runs a training command on the CPU, and reads its metrics and its peak memory."""
+"""Runs a training command, on the CPU unless it is shown a GPU, and reads its metrics and its peak memory."""
 
 import contextlib
 import json

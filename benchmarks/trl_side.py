@@ -52,8 +52,8 @@ def trl_config(spec: JobSpec, micro_batch: int, output: Path) -> Any:
     algorithm, sampling, training = spec.algorithm, spec.sampling, spec.training
     return GRPOConfig(
         output_dir=str(output),
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not torch.cuda.is_available(),
+        bf16=Device.pick(0, 1).dtype is torch.bfloat16,
         model_init_kwargs={"dtype": "float32"},
         activation_checkpointing=False,
         disable_dropout=True,

@@ -16,7 +16,7 @@ from rlhfuse.errors import JobError
 from rlhfuse.planning.work import Activity
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.generation import decode_inputs, decoder
-from rlhfuse_services.modeling import activations, flash_attention, linear, transformers_stage
+from rlhfuse_services.modeling import activations, distribution, flash_attention, linear, transformers_stage
 from rlhfuse_services.modeling.cuda_graphs import CudaGraphs
 from rlhfuse_services.modeling.device import PLAIN_CUDA_VARIABLE, Device
 from rlhfuse_services.modeling.distribution import shape_logits
@@ -64,7 +64,8 @@ def test_graphs_and_bursts_draw_what_single_steps_draw(family_path, gpu, small_b
 
 
 @pytest.mark.parametrize("sampling", [{}, {"topP": 0.8}, {"topK": 5, "topP": 0.8}])
-def test_the_host_waits_only_at_the_end_of_a_burst(actor_path, gpu, sampling):
+def test_the_host_waits_only_at_the_end_of_a_burst(actor_path, gpu, sampling, monkeypatch):
+    monkeypatch.setattr(distribution, "_NUCLEUS_GUESS", 2)
     engine, _ = start(actor_path, gpu, **sampling)
     with pretend_gpu.HostWaits() as waits:
         engine.advance()
