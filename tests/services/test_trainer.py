@@ -15,7 +15,7 @@ from rlhfuse_services.modeling.loading import load_policy
 from rlhfuse_services.modeling.models import TokenModel
 from rlhfuse_services.trainer import export
 from rlhfuse_services.trainer.losses import Targets
-from rlhfuse_services.trainer.objective import LossTotals, Objective
+from rlhfuse_services.trainer.objective import Objective
 from rlhfuse_services.trainer.ranks import Ranks
 from rlhfuse_services.trainer.trainer import Trainer
 from rlhfuse_services.weights import versioned
@@ -126,7 +126,7 @@ def test_a_token_counts_by_its_truncated_ratio_to_the_sampler(is_first):
         logprobs = torch.tensor([0.1, 0.2, 0.8]).log().requires_grad_()
         sample = making.sample([5, 6, 7], logprobs=(math.log(0.2),) * 3, advantages=(-1, -1, -1))
         spec = making.spec(algorithm={"klCoefficient": 0, "clipRange": 0.9})
-        objective = Objective(spec, LossTotals(), is_first, weighs_importance)
+        objective = Objective(spec, is_first, weighs_importance)
         objective.policy_loss(logprobs, Targets.of([sample], Device(torch.device("cpu")))).backward()
         return logprobs.grad.tolist()
 

@@ -784,8 +784,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Tokens in one forward pass: it sets memory use, never the result. Default: 512 on a CPU,
-                      4,096 on a GPU.'
+                    description: 'Tokens in one pass: it sets memory use, never the result. Default: 512 on a CPU; on a GPU,
+                      by its room.'
                   checkpointEvery:
                     description: Steps between checkpoints. The last step has one too.
                     maximum: 2147483647

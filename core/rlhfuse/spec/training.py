@@ -50,7 +50,7 @@ class Training(Section):
     max_grad_norm: NonNegative | None = 1.0
     """Each model's gradient is clipped to this norm. `0` or `null`: no clipping."""
     micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass: it sets memory use, never the result. Default: 512 on a CPU, 4,096 on a GPU."""
+    """Tokens in one pass: it sets memory use, never the result. Default: 512 on a CPU; on a GPU, by its room."""
     checkpoint_every: Count = 10
     """Steps between checkpoints. The last step has one too."""
     seed: Natural = 0

@@ -38,7 +38,7 @@ global___GenerateRequest = GenerateRequest
 
 @typing.final
 class Finished(google.protobuf.message.Message):
-    """The samples that ended at one token, each in a group that holds it alone and no prompt."""
+    """The samples that ended in one turn, each in a group that holds it alone and no prompt."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -26,7 +26,7 @@ class GenerationService(GenerationServicer):
             run(engine.submit, [decode_group(request.group)], request.step, request.weight_version)
         yield Finished()
         with self._decoding:
-            # A turn on the device is one token, so that a migration can come between.
+            # A turn on the device is a few tokens at most, so that a migration can come between.
             while not engine.is_idle and context.is_active():
                 if finished := run(engine.advance):
                     alone = (Group(g.index, g.prompt_index, g.prompt_ids[:0], "", [sample]) for g, sample in finished)

@@ -1,6 +1,5 @@
 """The embedded engine: continuous batching on a transformers model."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -9,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rlhfuse.errors import JobError
 from rlhfuse.planning.memory import CACHE_SHARE_OF_FREE_MEMORY
 from rlhfuse.planning.work import Activity, Work, one_pass
 from rlhfuse.spec.job import JobSpec
@@ -88,7 +86,7 @@ class TorchEngine:
     def adopt(self, lifted: Lifted) -> None:
         for tail in lifted.tails:
             group = tail.group
-            cohort = [Decoding(group, s.member, s.completion_ids.tolist(), s.logprobs.tolist()) for s in group.samples]
+            cohort = [Decoding.of(group, sample) for sample in group.samples]
             self._enqueue(cohort, lifted.step, lifted.weight_version)
             if tail.caches:
                 self._arriving[group] = tail.caches
@@ -161,12 +159,7 @@ class TorchEngine:
     def _extend(self, decoding: Decoding, tokens: Sequence[int], logprobs: Sequence[float]) -> bool:
         """Returns whether the sample has ended. What was drawn after its end is dropped."""
         for token, logprob in zip(tokens, logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise JobError(
-                    "the actor's logits are not finite; if it has diverged, lower spec.training.learningRate"
-                )
-            decoding.token_ids.append(token)
-            decoding.logprobs.append(logprob)
+            decoding.append(token, logprob)
             if token in self._stop_ids or len(decoding.token_ids) == self._spec.sampling.max_new_tokens:
                 return True
         return False
@@ -186,10 +179,4 @@ class TorchEngine:
         return Tail(replace(cohort[0].group, samples=[self._sample(one) for one in cohort]), caches)
 
     def _sample(self, decoding: Decoding) -> Sample:
-        return Sample(
-            member=decoding.member,
-            weight_version=self._actor.version,
-            completion_ids=np.array(decoding.token_ids, np.int32),
-            logprobs=np.array(decoding.logprobs, np.float32),
-            stopped=not self._stop_ids.isdisjoint(decoding.token_ids[-1:]),
-        )
+        return decoding.as_sample(self._actor.version, self._stop_ids)

@@ -40,15 +40,15 @@ class Trainer:
             program = Program.alone(
                 {name: cut(own, budget) for name, own in parts_by_model(groups, self._spec).items()}
             )
-        totals, runs = LossTotals(), {}
-        for name, learner in self.learners.items():
-            # Ranks that share matrices all compute the same loss, and the first reports it.
-            own = LossTotals() if learner.place.position.slot else totals
-            objective = Objective(self._spec, own, not actor.is_changing, self._weighs_importance)
-            loss = objective.policy_loss if name == "actor" else objective.value_loss
-            runs[name] = StageRun(learner, groups, program.micro_batches[name], loss, is_timed)
+        objective = Objective(self._spec, not actor.is_changing, self._weighs_importance)
+        losses = {"actor": objective.policy_loss, "critic": objective.value_loss}
+        runs = {
+            name: StageRun(learner, groups, program.micro_batches[name], losses[name], is_timed)
+            for name, learner in self.learners.items()
+        }
         execute(program, runs, self._ranks)
-        return totals
+        # Ranks that share matrices all compute the same loss, and the first reports it.
+        return objective.totals([name for name, learner in self.learners.items() if not learner.place.position.slot])
 
     def apply(self, denominator: float, learning_rate_share: float) -> dict[str, float]:
         """Takes one optimizer step, together with the other ranks. Returns each model's gradient norm."""
