@@ -8,12 +8,13 @@ from safetensors.torch import load_file, save_file
 import plain
 import tiny
 from rlhfuse.errors import UserError
+from rlhfuse.planning.micro_batches import cut
 from rlhfuse.spec.training import Sampling
 from rlhfuse_services.modeling import linear, packed_attention
 from rlhfuse_services.modeling.device import Device
 from rlhfuse_services.modeling.distribution import shape_logits
 from rlhfuse_services.modeling.loading import freeze, load_critic, load_policy, load_tokenizer
-from rlhfuse_services.modeling.passes import evaluate
+from rlhfuse_services.modeling.passes import Passes, evaluate
 from rlhfuse_services.modeling.text import encode_prompt
 from uneven import add_gradients, uneven_groups
 
