@@ -17,7 +17,13 @@ def test_a_pipelined_ppo_job_equals_one_process(trainer, last_stages, new_job, t
     common = {"algorithm": {"name": "ppo"}, "training": {"promptsPerStep": 8, "microBatchTokens": 16}}
     alone = Job(tmp_path / "local", actor_path, **common).run()
     job = new_job(
-        "stages", **common, workers={"trainer": trainer | {"pipelineParallel": 2}, "generation": {"replicas": 1}}
+        "stages",
+        **common,
+        workers={
+            "trainer": trainer | {"pipelineParallel": 2},
+            "generation": {"replicas": 1},
+            "weightSync": "broadcast",
+        },
     )
     job.submit().reaches("Complete")
     assert_same_run(alone, job.fetch())

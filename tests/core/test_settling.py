@@ -27,11 +27,12 @@ OWN_GPUS = [Machine(GPU, "a", True), Machine(GPU, "b", True)]
         (OWN_GPUS, {"use_sliding_window": True}, {}, (None, "broadcast")),
         (OWN_GPUS, {"head_dim": 8}, {}, (None, "broadcast")),
         ([OWN_GPUS[0], Machine(GPU, "b", False)], {}, {}, (None, "broadcast")),
-        ([Machine(GPU, "a", True)] * 2, {}, {}, (None, None)),
-        ([Machine(CPU, "", True)] * 2, {}, {}, (None, None)),
+        ([Machine(GPU, "a", True)] * 2, {}, {}, (None, "broadcast")),
+        ([Machine(CPU, "", True)] * 2, {}, {"workers": {"generation": {"replicas": 1}}}, (None, None)),
+        (OWN_GPUS, {}, {"workers": {"generation": {"replicas": 1}}}, ("vllm", "broadcast")),
     ],
 )
-def test_vllm_and_broadcasts_are_for_workers_with_their_own_gpus(machines, config, changes, expected):
+def test_the_engine_and_the_way_of_weights_follow_the_machines(machines, config, changes, expected):
     spec = making.spec(**{"workers": {"trainer": {"replicas": 2}}} | changes)
     workers = settled(spec, JobSizes.of(spec, {"org/actor": SMALL | config}), machines).workers
     assert (workers.generation.engine, workers.weight_sync) == expected

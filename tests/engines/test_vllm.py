@@ -2,13 +2,16 @@
 
 import json
 import os
+import signal
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import making
 import plain
@@ -247,6 +250,7 @@ def test_an_incomplete_update_fails_and_a_whole_one_after_sleep_mends_it(path, t
             generate(engine)
         engine.make_room()
         engine.weights.receive(pieces_of(new), 5)
+        engine.make_room()  # with only its weights awake
         assert_drawn_from(generate(engine), plain.load(new))
 
 
@@ -269,6 +273,31 @@ def test_tensor_parallel_workers_load_and_move_their_own_slices(path, tmp_path):
             receipt, moved = move(engine, engine)
         assert (receipt.fallbacks, prefilled(engine)) == (0, 0)
         assert_drawn_from(moved, plain.load(new))
+
+
+@pytest.mark.parametrize(
+    ("number", "message"), [(signal.SIGKILL, "ended with status -9"), (signal.SIGSTOP, "stopped answering")]
+)
+def test_a_vllm_that_dies_or_freezes_is_named(path, number, message):
+    with started(spec_of(path)) as engine:
+        engine.process.expect_answers_within(1)
+        engine.process._process.send_signal(number)
+        with pytest.raises(JobError, match=message):
+            generate(engine)
+
+
+def test_vllm_is_kept_quiet_and_to_itself(sampling):
+    variables = psutil.Process(sampling.process._process.pid).environ()
+    assert (variables["VLLM_NO_USAGE_STATS"], variables["VLLM_HOST_IP"]) == ("1", "127.0.0.1")
+    assert variables["VLLM_CACHE_ROOT"].endswith("gpu-0")
+
+
+def test_weights_that_transformers_would_ignore_are_ignored(tmp_path):
+    path, file = tiny.save(tmp_path, **SHAPE), tmp_path / "model.safetensors"
+    stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(stored | {"v_head.summary.weight": torch.ones(1, 64)}, file, {"format": "pt"})
+    with started(spec_of(path)) as engine:
+        assert_drawn_from(generate(engine), plain.load(path))
 
 
 def test_a_model_that_vllm_refuses_is_named(tmp_path):

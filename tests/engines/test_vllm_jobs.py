@@ -1,6 +1,8 @@
 """Whole jobs on vLLM, replayed through the plain implementation."""
 
 import os
+import shutil
+import subprocess
 from unittest import mock
 
 import pytest
@@ -18,7 +20,7 @@ LONG = {"sampling": {"maxNewTokens": 80}, "training": {"steps": 3, "promptsPerSt
 
 @pytest.fixture(autouse=True)
 def _with_stand_ins():
-    with mock.patch.dict(running.ENVIRONMENT, PYTHONPATH=os.environ["PYTHONPATH"]):
+    with mock.patch.dict(running.ENVIRONMENT, PYTHONPATH=os.environ["PYTHONPATH"], RLHFUSE_TEST_ON_GPU=""):
         yield
 
 
@@ -50,3 +52,22 @@ def test_ppo_with_two_vllm_workers_migration_and_fused_megatron_pipelines(tmp_pa
 def test_vllm_shares_a_worker_with_the_trainer(tmp_path):
     job = Job(tmp_path / "job", tiny.save(tmp_path, **SHAPE), workers={"generation": {"engine": "vllm"}}, **LONG)
     assert_is_plain(job.run())
+
+
+ON_GPUS = {
+    "beside the trainer": (1, {}),
+    "on two ranks": (2, {"trainer": {"replicas": 2, "pipelineParallel": 2, "backend": "megatron"}}),
+    "tensor parallel": (3, {"generation": {"replicas": 1, "engine": "vllm", "tensorParallel": 2}}),
+}
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(("gpus", "workers"), ON_GPUS.values(), ids=ON_GPUS)
+def test_the_defaults_on_gpus(gpus, workers, tmp_path):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPU(s)")
+    job = Job(tmp_path / "job", tiny.save(tmp_path, **SHAPE), algorithm={"name": "ppo"}, workers=workers, **LONG)
+    for _ in range(2):  # the second finds the kernels that the first has compiled
+        shutil.rmtree(job.output, ignore_errors=True)
+        assert "with vLLM" in subprocess.check_output(job.command(), stderr=subprocess.STDOUT, text=True)
+        assert max(line["logprob_gap_mean"] for line in job.metrics) < 0.03

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tiny
 from rlhfuse_proto.v1 import trainer_pb2, trainer_pb2_grpc
-from running import Job, assert_all_end
+from running import ENVIRONMENT, Job, assert_all_end
 
 ENDLESS = "training.steps=1000000"
 STARTS_A_CHILD = """
@@ -134,3 +134,20 @@ def test_a_reference_with_another_tokenizer_is_refused(tmp_path, actor_path):
     message = Job(tmp_path, actor_path, models={"reference": {"path": other}}).refusal()
     assert "spec.models.reference.path" in message
     assert "its tokenizer is not the actor's" in message
+
+
+WRONG_SAMPLER = """
+import sys
+if "rlhfuse_services.worker" in sys.orig_argv:
+    from rlhfuse_services.generation.batch import Decoding
+    append = Decoding.append
+    Decoding.append = lambda self, token, logprob: append(self, token, logprob - 2)
+"""
+
+
+def test_a_sampler_that_disagrees_with_the_trainer_fails_the_run(tmp_path, actor_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(WRONG_SAMPLER)
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", str(tmp_path))
+    job = Job(tmp_path / "job", actor_path, training={"steps": 5})
+    assert "differ from the trainer's by 2 on average, so it runs another model" in job.refusal()
+    assert len(job.metrics) == 3

@@ -70,7 +70,7 @@ def test_a_lost_stage_ends_the_run_and_another_layout_resumes_it(ppo, alone, tmp
         assert "trainer-1" in launcher.stdout.read()
         assert_all_end(children)
     (tmp_path / "gate").unlink()
-    job.run("workers.trainer.pipelineParallel=1", "workers.trainer.fullySharded=true")
+    job.run("workers.trainer.pipelineParallel=1", "workers.trainer.fullySharded=true", "workers.weightSync=grpc")
     assert "resuming after step 1" in job.printed
     assert_same_run(alone, job)
 

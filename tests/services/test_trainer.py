@@ -70,6 +70,17 @@ def test_the_gap_to_the_sampler_is_measured(actor_path, device):
     )
 
 
+def test_the_mean_gap_counts_the_first_update_only(actor_path, device):
+    exact = plain.logprobs(plain.load(actor_path), (0, 4, 5), [5, 6]).detach()
+    groups = [
+        making.group([making.sample(logprobs=tuple((exact + torch.tensor([-0.5, 0.25])).tolist()), advantages=(1, 1))])
+    ]
+    trainer, _ = start(actor_path, device)
+    first, _, later = trainer.accumulate(groups), trainer.apply(2, 1), trainer.accumulate(groups)
+    assert (first.summed_logprob_gap, first.compared_tokens) == (pytest.approx(0.75, abs=1e-4), 2)
+    assert (later.summed_logprob_gap, later.compared_tokens) == (0, 0)
+
+
 def test_a_gradient_that_is_not_finite_changes_nothing(actor_path, device):
     backend, actor = start(actor_path, device, optimizer="adamw")
     before = weights(actor)

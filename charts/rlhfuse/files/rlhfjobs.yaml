@@ -1299,8 +1299,8 @@ spec:
                     - broadcast
                     - grpc
                     type: string
-                    description: 'To all workers at once by torch.distributed, or to each by gRPC. Default: the first if each
-                      has its own GPU.'
+                    description: 'By torch.distributed or by gRPC. Default: the first, if all workers are trainers or have
+                      GPUs of their own.'
                   healthDeadlineSeconds:
                     description: A worker that answers no health check for this long has failed.
                     exclusiveMinimum: true

@@ -20,9 +20,8 @@ def token_budget(requested: int | None, is_gpu: bool) -> int:
 
 
 def cache_share(spec: JobSpec) -> float:
-    """vLLM sleeps while its device has other work, so only gradients of an earlier round need room beside it."""
-    has_gradients = not spec.workers.generation.replicas and spec.takes_early_gradients and spec.sampling_rounds > 1
-    return _VLLM_CACHE_SHARE if spec.uses_vllm and not has_gradients else CACHE_SHARE_OF_FREE_MEMORY
+    """vLLM sleeps while its device has other work."""
+    return _VLLM_CACHE_SHARE if spec.uses_vllm else CACHE_SHARE_OF_FREE_MEMORY
 
 
 def saved_bytes_per_token(network: Network, hardware: Hardware) -> float:

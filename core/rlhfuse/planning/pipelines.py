@@ -17,7 +17,8 @@ from rlhfuse.scheduling.replay import replay
 from rlhfuse.scheduling.serial import serial_order
 from rlhfuse.spec.job import JobSpec
 
-_BATCHES_PER_STAGE = 2
+_BATCHES_PER_STAGE = 3
+_FUSED_BATCHES_PER_STAGE = 1  # the other model fills the bubbles, and larger passes are quicker
 _LEAST_SHARE_OF_BUDGET = 4  # below that, a pass is too small to keep a device busy
 _MOST_TIMES_SERIAL_PEAK = 2
 
@@ -82,6 +83,9 @@ def _cut(spec: JobSpec, costs: Costs, grid: Grid, parts: Sequence[Part]) -> list
         most = max(map(len, batches))
         return [own + [MicroBatch()] * (most - len(own)) for own in batches]
     if grid.stages > 1:
-        even = math.ceil(sum(map(tokens_of, parts)) / (grid.replicas * grid.stages * _BATCHES_PER_STAGE))
+        is_fused = spec.fusion.intra_stage and sum(each.stages > 1 for each in grids(spec).values()) > 1
+        per_stage = _FUSED_BATCHES_PER_STAGE if is_fused else _BATCHES_PER_STAGE
+        # The largest budget that needs that many, as one that just suffices would leave a sample over.
+        even = (sum(map(tokens_of, parts)) - 1) // (grid.replicas * (grid.stages * per_stage - 1))
         budget = min(budget, max(even, math.ceil(budget / _LEAST_SHARE_OF_BUDGET)))
     return [cut(share, budget) for share in shares]

@@ -29,7 +29,8 @@ def settled(spec: JobSpec, sizes: JobSizes, machines: Sequence[Machine]) -> JobS
     if workers.generation.engine is None and has_own_gpus and _suits_vllm(spec, sizes.configs[spec.models.actor.path]):
         is_able = all(machine.has_vllm and machine.hardware.element_bytes == 2 for machine in generators)
         spec = spec.with_generation(engine="vllm") if is_able else spec
-    if workers.weight_sync is None and has_own_gpus:
+    # Trainers have an unencrypted process group anyway. Other workers give up gRPC's protection only for NCCL's speed.
+    if workers.weight_sync is None and (has_own_gpus or len(machines) == workers.trainer.ranks):
         spec = spec.with_workers(weight_sync="broadcast")
     trainers = (machine.hardware for plan, machine in pairs if Role.TRAINER in plan.roles)
     return sharded_if_needed(spec, sizes, min(trainers, key=lambda hardware: hardware.memory))

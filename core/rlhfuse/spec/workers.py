@@ -143,7 +143,7 @@ class Workers(Section):
     trainer: TrainerWorkers = TrainerWorkers()
     """The workers that update the weights."""
     weight_sync: Literal["broadcast", "grpc"] | None = None
-    """To all workers at once by torch.distributed, or to each by gRPC. Default: the first if each has its own GPU."""
+    """By torch.distributed or by gRPC. Default: the first, if all workers are trainers or have GPUs of their own."""
     health_deadline_seconds: Seconds = 60
     """A worker that answers no health check for this long has failed."""
     call_deadline_seconds: Seconds = 21_600

@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from rlhfuse_proto.v1 import samples_pb2 as rlhfuse__proto_dot_v1_dot_samples__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erlhfuse_proto/v1/trainer.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1erlhfuse_proto/v1/samples.proto\"P\n\nAssignment\x12\"\n\x05group\x18\x01 \x01(\x0b\x32\x11.rlhfuse.v1.GroupH\x00\x12\x16\n\x0cprogram_json\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04item\"b\n\nLossTotals\x12\x13\n\x0bpolicy_loss\x18\x01 \x01(\x01\x12\x12\n\nvalue_loss\x18\x02 \x01(\x01\x12\x16\n\x0e\x63lipped_tokens\x18\x03 \x01(\x04\x12\x13\n\x0blogprob_gap\x18\x04 \x01(\x01\"@\n\x0c\x41pplyRequest\x12\x13\n\x0b\x64\x65nominator\x18\x01 \x01(\x01\x12\x1b\n\x13learning_rate_share\x18\x02 \x01(\x01\"\x8b\x01\n\rApplyResponse\x12\x44\n\x0egradient_norms\x18\x01 \x03(\x0b\x32,.rlhfuse.v1.ApplyResponse.GradientNormsEntry\x1a\x34\n\x12GradientNormsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"!\n\x0ePublishRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\"\x16\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\"8\n\rExportRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\t2\xff\x02\n\x07Trainer\x12>\n\nAccumulate\x12\x16.rlhfuse.v1.Assignment\x1a\x16.rlhfuse.v1.LossTotals(\x01\x12<\n\x05\x41pply\x12\x18.rlhfuse.v1.ApplyRequest\x1a\x19.rlhfuse.v1.ApplyResponse\x12=\n\x07Publish\x12\x1a.rlhfuse.v1.PublishRequest\x1a\x16.google.protobuf.Empty\x12<\n\x0eSaveCheckpoint\x12\x12.rlhfuse.v1.Folder\x1a\x16.google.protobuf.Empty\x12<\n\x0eLoadCheckpoint\x12\x12.rlhfuse.v1.Folder\x1a\x16.google.protobuf.Empty\x12;\n\x06\x45xport\x12\x19.rlhfuse.v1.ExportRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erlhfuse_proto/v1/trainer.proto\x12\nrlhfuse.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1erlhfuse_proto/v1/samples.proto\"P\n\nAssignment\x12\"\n\x05group\x18\x01 \x01(\x0b\x32\x11.rlhfuse.v1.GroupH\x00\x12\x16\n\x0cprogram_json\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04item\"\x97\x01\n\nLossTotals\x12\x13\n\x0bpolicy_loss\x18\x01 \x01(\x01\x12\x12\n\nvalue_loss\x18\x02 \x01(\x01\x12\x16\n\x0e\x63lipped_tokens\x18\x03 \x01(\x04\x12\x13\n\x0blogprob_gap\x18\x04 \x01(\x01\x12\x1a\n\x12summed_logprob_gap\x18\x05 \x01(\x01\x12\x17\n\x0f\x63ompared_tokens\x18\x06 \x01(\x04\"@\n\x0c\x41pplyRequest\x12\x13\n\x0b\x64\x65nominator\x18\x01 \x01(\x01\x12\x1b\n\x13learning_rate_share\x18\x02 \x01(\x01\"\x8b\x01\n\rApplyResponse\x12\x44\n\x0egradient_norms\x18\x01 \x03(\x0b\x32,.rlhfuse.v1.ApplyResponse.GradientNormsEntry\x1a\x34\n\x12GradientNormsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"!\n\x0ePublishRequest\x12\x0f\n\x07version\x18\x01 \x01(\x04\"\x16\n\x06\x46older\x12\x0c\n\x04path\x18\x01 \x01(\t\"8\n\rExportRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\t2\xff\x02\n\x07Trainer\x12>\n\nAccumulate\x12\x16.rlhfuse.v1.Assignment\x1a\x16.rlhfuse.v1.LossTotals(\x01\x12<\n\x05\x41pply\x12\x18.rlhfuse.v1.ApplyRequest\x1a\x19.rlhfuse.v1.ApplyResponse\x12=\n\x07Publish\x12\x1a.rlhfuse.v1.PublishRequest\x1a\x16.google.protobuf.Empty\x12<\n\x0eSaveCheckpoint\x12\x12.rlhfuse.v1.Folder\x1a\x16.google.protobuf.Empty\x12<\n\x0eLoadCheckpoint\x12\x12.rlhfuse.v1.Folder\x1a\x16.google.protobuf.Empty\x12;\n\x06\x45xport\x12\x19.rlhfuse.v1.ExportRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,20 +37,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_APPLYRESPONSE_GRADIENTNORMSENTRY']._serialized_options = b'8\001'
   _globals['_ASSIGNMENT']._serialized_start=107
   _globals['_ASSIGNMENT']._serialized_end=187
-  _globals['_LOSSTOTALS']._serialized_start=189
-  _globals['_LOSSTOTALS']._serialized_end=287
-  _globals['_APPLYREQUEST']._serialized_start=289
-  _globals['_APPLYREQUEST']._serialized_end=353
-  _globals['_APPLYRESPONSE']._serialized_start=356
-  _globals['_APPLYRESPONSE']._serialized_end=495
-  _globals['_APPLYRESPONSE_GRADIENTNORMSENTRY']._serialized_start=443
-  _globals['_APPLYRESPONSE_GRADIENTNORMSENTRY']._serialized_end=495
-  _globals['_PUBLISHREQUEST']._serialized_start=497
-  _globals['_PUBLISHREQUEST']._serialized_end=530
-  _globals['_FOLDER']._serialized_start=532
-  _globals['_FOLDER']._serialized_end=554
-  _globals['_EXPORTREQUEST']._serialized_start=556
-  _globals['_EXPORTREQUEST']._serialized_end=612
-  _globals['_TRAINER']._serialized_start=615
-  _globals['_TRAINER']._serialized_end=998
+  _globals['_LOSSTOTALS']._serialized_start=190
+  _globals['_LOSSTOTALS']._serialized_end=341
+  _globals['_APPLYREQUEST']._serialized_start=343
+  _globals['_APPLYREQUEST']._serialized_end=407
+  _globals['_APPLYRESPONSE']._serialized_start=410
+  _globals['_APPLYRESPONSE']._serialized_end=549
+  _globals['_APPLYRESPONSE_GRADIENTNORMSENTRY']._serialized_start=497
+  _globals['_APPLYRESPONSE_GRADIENTNORMSENTRY']._serialized_end=549
+  _globals['_PUBLISHREQUEST']._serialized_start=551
+  _globals['_PUBLISHREQUEST']._serialized_end=584
+  _globals['_FOLDER']._serialized_start=586
+  _globals['_FOLDER']._serialized_end=608
+  _globals['_EXPORTREQUEST']._serialized_start=610
+  _globals['_EXPORTREQUEST']._serialized_end=666
+  _globals['_TRAINER']._serialized_start=669
+  _globals['_TRAINER']._serialized_end=1052
 # @@protoc_insertion_point(module_scope)

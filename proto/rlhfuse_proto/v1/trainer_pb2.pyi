@@ -43,10 +43,14 @@ class LossTotals(google.protobuf.message.Message):
     VALUE_LOSS_FIELD_NUMBER: builtins.int
     CLIPPED_TOKENS_FIELD_NUMBER: builtins.int
     LOGPROB_GAP_FIELD_NUMBER: builtins.int
+    SUMMED_LOGPROB_GAP_FIELD_NUMBER: builtins.int
+    COMPARED_TOKENS_FIELD_NUMBER: builtins.int
     policy_loss: builtins.float
     value_loss: builtins.float
     clipped_tokens: builtins.int
     logprob_gap: builtins.float
+    summed_logprob_gap: builtins.float
+    compared_tokens: builtins.int
     def __init__(
         self,
         *,
@@ -54,8 +58,10 @@ class LossTotals(google.protobuf.message.Message):
         value_loss: builtins.float = ...,
         clipped_tokens: builtins.int = ...,
         logprob_gap: builtins.float = ...,
+        summed_logprob_gap: builtins.float = ...,
+        compared_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clipped_tokens", b"clipped_tokens", "logprob_gap", b"logprob_gap", "policy_loss", b"policy_loss", "value_loss", b"value_loss"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clipped_tokens", b"clipped_tokens", "compared_tokens", b"compared_tokens", "logprob_gap", b"logprob_gap", "policy_loss", b"policy_loss", "summed_logprob_gap", b"summed_logprob_gap", "value_loss", b"value_loss"]) -> None: ...
 
 global___LossTotals = LossTotals
 

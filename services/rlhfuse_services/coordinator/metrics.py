@@ -87,6 +87,7 @@ class StepMetrics:
         run = [(update, outcome) for update, outcome in self._updates if update.groups]
         totals = [total for _, outcome in run for total in outcome.totals]
         tokens = sum(sample.length for update, _ in run for sample in samples_of(update.groups))
+        compared = sum(total.compared_tokens for total in totals)
         applied = sum(all(map(math.isfinite, outcome.gradient_norms.values())) for _, outcome in run)
         line = {
             "loss": _mean(sum(t.policy_loss for t in outcome.totals) / update.denominator for update, outcome in run),
@@ -94,6 +95,7 @@ class StepMetrics:
             "learning_rate": self._spec.training.learning_rate * share_of_peak(self._spec.training, self._step),
             "clip_share": sum(total.clipped_tokens for total in totals) / tokens if tokens else None,
             "logprob_gap": max((total.logprob_gap for total in totals), default=0.0),
+            "logprob_gap_mean": sum(total.summed_logprob_gap for total in totals) / compared if compared else None,
             "updates": applied,
             "skipped_updates": len(self._updates) - applied,
             "non_finite_updates": len(run) - applied,

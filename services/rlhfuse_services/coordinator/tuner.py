@@ -30,6 +30,8 @@ class Tuner:
         return self.costs is not self._estimate
 
     def observe(self, spans: Sequence[Span], groups: Sequence[Part]) -> None:
+        if len(self._recent) == 1:  # a first step also pays for fresh memory
+            self._recent[0] = [], self._recent[0][1]
         self._recent.append((spans, groups))
         if not self._thread.is_alive() and time.monotonic() >= self._next_time:
             self._thread = threading.Thread(target=self._retune, args=[list(self._recent)], daemon=True)

@@ -10,6 +10,7 @@ from rlhfuse_services.coordinator.rewards import first_failure
 from rlhfuse_services.samples import Group
 
 PATIENCE_STEPS = 3
+_NOTABLE_GAP, _FATAL_GAP = 0.1, 1.0
 
 
 class Vitals:
@@ -26,6 +27,7 @@ class Vitals:
         self._updates += line["updates"]
         self._check_rewards(line, groups)
         self._check_updates(line)
+        self._check_sampler(line)
 
     def _check_rewards(self, line: MetricsLine, groups: Sequence[Group]) -> None:
         if line["failed_rewards"]:
@@ -56,6 +58,14 @@ class Vitals:
             self._say(f"step {line['step']}: {empty} update(s) skipped: every sample was failed, masked or tied")
         if line["step"] == self._spec.training.steps and not self._updates:
             raise UserError("every update of the run was skipped, so there is no trained model to write")
+
+    def _check_sampler(self, line: MetricsLine) -> None:
+        """By the mean: in bfloat16, a rare token's gap may be large."""
+        if (gap := line["logprob_gap_mean"] or 0) > _NOTABLE_GAP:
+            differing = f"the sampler's log-probabilities differ from the trainer's by {gap:.2g} on average"
+            self._say(f"step {line['step']}: {differing}")
+            if self._persists(lambda recent: (recent.get("logprob_gap_mean") or 0) > _FATAL_GAP):
+                raise UserError(f"{differing}, so it runs another model; try another spec.workers.generation.engine")
 
     def _persists(self, sign: Callable[..., object]) -> bool:
         return len(self._recent) == self._patience and all(map(sign, self._recent))

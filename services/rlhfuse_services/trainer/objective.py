@@ -18,6 +18,8 @@ class LossTotals:
     clipped_tokens: int = 0
     logprob_gap: float = 0.0
     """Largest difference from the sampler. Measured only while the weights are those that sampled."""
+    summed_logprob_gap: float = 0.0
+    compared_tokens: int = 0
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Objective:
     spec: JobSpec
     is_first_update: bool
     weighs_importance: bool
+    _compared_tokens: int = 0
     # They stay on the device until the end, so that no chunk makes the host wait.
     _policy_terms: list[Tensor] = field(default_factory=list)
     _value_losses: list[Tensor] = field(default_factory=list)
@@ -37,8 +40,11 @@ class Objective:
             losses = losses * truncated_importance(logprobs, old_logprobs, targets, self.spec.algorithm.importance_cap)
         if coefficient := self.spec.kl_in_loss:
             losses = losses + coefficient * k3(logprobs, targets.reference_logprobs)
-        loss, gap = losses @ targets.weights, (old_logprobs - targets.logprobs).abs().max()
-        self._policy_terms.append(torch.stack([loss.detach(), is_clipped.sum(dtype=loss.dtype), gap]))
+        loss, gaps = losses @ targets.weights, (old_logprobs - targets.logprobs).abs()
+        self._compared_tokens += self.is_first_update * len(gaps)
+        self._policy_terms.append(
+            torch.stack([loss.detach(), is_clipped.sum(dtype=loss.dtype), gaps.max(), gaps.sum()])
+        )
         return loss
 
     def value_loss(self, values: Tensor, targets: Targets) -> Tensor:
@@ -50,5 +56,6 @@ class Objective:
     def totals(self, models: Collection[str]) -> LossTotals:
         policy = torch.stack(self._policy_terms).tolist() if self._policy_terms and "actor" in models else []
         value = torch.stack(self._value_losses).tolist() if self._value_losses and "critic" in models else []
-        losses, clipped, gaps = zip([0, 0, 0], *policy, strict=True)
-        return LossTotals(sum(losses), sum(value), int(sum(clipped)), max(gaps))
+        losses, clipped, largest, summed = zip([0, 0, 0, 0], *policy, strict=True)
+        compared = self._compared_tokens * bool(policy)
+        return LossTotals(sum(losses), sum(value), int(sum(clipped)), max(largest), sum(summed), compared)

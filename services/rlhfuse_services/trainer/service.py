@@ -50,6 +50,7 @@ class TrainerService(TrainerServicer):
         return Empty()
 
     def LoadCheckpoint(self, request: messages.Folder, context: grpc.ServicerContext) -> Empty:
+        self._run(self._make_room)
         self._run(self._trainer.load_checkpoint, Path(request.path))
         return Empty()
 

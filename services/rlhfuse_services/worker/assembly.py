@@ -67,7 +67,7 @@ class Assembly:
         gradient_bytes = sum(w.local(w.parameter).nbytes for each in trained.values() for w in each.model.stage.weights)
         self.activation_bytes = max(0, self.device.free_bytes() - gradient_bytes) // 2
         if Role.GENERATION in roles and self._spec.uses_vllm:  # last: it takes what is left, and gives it back asleep
-            self._add_generation(server, self._vllm_engine(roles))
+            self._add_generation(server, self._vllm_engine(roles, gradient_bytes))
         copies = {model: self._copies[model] for model in copies_to_refresh(roles, self._spec)}
         broadcasts = dict(self._broadcasts(request, trained))
         add_WeightsServicer_to_server(WeightsService(self.device, trained, copies, broadcasts), server)
@@ -111,15 +111,21 @@ class Assembly:
         self.cache_bytes = int(self.device.free_bytes() * cache_share(self._spec))
         return TorchEngine(actor, stop_ids(actor.model.module, self.models.tokenizer), self._spec)
 
-    def _vllm_engine(self, roles: Collection[Role]) -> Engine:
+    def _vllm_engine(self, roles: Collection[Role], gradient_bytes: int) -> Engine:
         if not find_spec("vllm"):
             raise UserError("spec.workers.generation.engine: vllm needs rlhfuse's [vllm] extra")
         spec, skeleton = self._spec, tied_as_stored(build_skeleton(self._spec, "actor"), self._spec)
         stored = (tensor for _, tensor in stored_tensors(skeleton, spec, "actor"))
         self.models.note("actor", stored, skeleton.config.max_position_embeddings)
+        spared_bytes = gradient_bytes * (spec.takes_early_gradients and spec.sampling_rounds > 1)  # of earlier rounds
         has_other_work = Role.TRAINER in roles or runs_scoring_models(roles, spec)
         engine = VllmEngine(
-            skeleton, stop_ids(skeleton, self.models.tokenizer), spec, self.device, sleeps=has_other_work
+            skeleton,
+            stop_ids(skeleton, self.models.tokenizer),
+            spec,
+            self.device,
+            sleeps=has_other_work,
+            spared_bytes=spared_bytes,
         )
         self._copies["actor"], self.cache_bytes = engine.weights, engine.cache_bytes
         self.models.windows.append(engine.window)

@@ -1,5 +1,6 @@
 """The Worker gRPC service. It answers health checks from the first moment, before torch is imported."""
 
+import gc
 import importlib
 import json
 import time
@@ -64,6 +65,9 @@ class Host(WorkerServicer):
         assembly = Assembly(JobSpec.model_validate_json(request.spec_json), self._device)
         assembly.device.run(assembly.add_services, self._server, request)
         self._assembly = assembly
+        # Or each full collection would go through all that torch and transformers have imported, for a quarter second.
+        gc.collect()
+        gc.freeze()
         return messages.StartResponse(
             context_window=assembly.models.context_window,
             model_fingerprints=assembly.models.fingerprints,

@@ -6,8 +6,9 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rlhfuse.errors import JobError
+from rlhfuse.errors import JobError, UserError
 from rlhfuse_services.generation.vllm.process import receive, send
+from rlhfuse_services.modeling.out_of_memory import SMALLER_BATCH
 
 
 def serve(connection: Connection) -> None:
@@ -22,11 +23,21 @@ def serve(connection: Connection) -> None:
                 answer = None
             else:
                 answer = getattr(core, method)(*arguments)
+        except JobError as error:
+            answer = error
         except Exception as error:
-            if core and not isinstance(error, JobError):
-                traceback.print_exc()
-            answer = JobError(f"{type(error).__name__}: {error}" if not isinstance(error, JobError) else str(error))
+            answer = _explained(error, has_started=bool(core))
         send(connection, answer)
+
+
+def _explained(error: Exception, *, has_started: bool) -> JobError:
+    if "out of memory" in str(error).lower():
+        return JobError(f"out of memory in vLLM; {SMALLER_BATCH}, or set spec.data.maxPromptTokens ({error!s:.200})")
+    if not has_started:
+        cause = f"{type(error).__name__}: {error}"
+        return UserError(f"spec.workers.generation.engine: vLLM did not start, and `torch` may do: {cause}")
+    traceback.print_exception(error)
+    return JobError(f"vLLM failed: {type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from rlhfuse_services.generation.vllm.extension import WorkerExtension
 from rlhfuse_services.generation.vllm.messages import Output, Request, Settings
 from rlhfuse_services.migration.tail import CacheLayout
 
+_WEIGHTS, _CACHE = "weights", "kv_cache"
+
 
 class Core:
     def __init__(self, settings: Settings) -> None:
@@ -34,7 +36,7 @@ class Core:
             worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
         )
         self._settings, self._engine = settings, LLMEngine.from_engine_args(arguments)
-        self._client, self._is_asleep = self._engine.engine_core, False
+        self._client, self._asleep = self._engine.engine_core, set[str]()
         self._core = self._client.engine_core
         self._connector: MigrationConnector = self._core.scheduler.connector
 
@@ -43,7 +45,7 @@ class Core:
         return CacheLayout(tuple(block.shape), block.dtype, self._connector.block_tokens, f"vllm {backends}")
 
     def add(self, requests: Sequence[Request]) -> None:
-        self._wake()
+        self._wake(_WEIGHTS, _CACHE)
         sampling, tasks = self._settings.sampling, self._engine.get_supported_tasks()
         for request in requests:
             parameters = SamplingParams(
@@ -65,30 +67,28 @@ class Core:
     def step(self) -> list[Output]:
         return [_output(each) for each in self._client.get_output().outputs]
 
-    def lift(self, groups: Sequence[tuple[int, Mapping[str, int]]]) -> list[list[torch.Tensor]]:
-        """Ends requests, given by group as its number of shared blocks and each request's cached tokens.
+    def abort(self, cached_tokens: Mapping[str, int]) -> None:
+        """Their caches can then be read, until `drain`."""
+        self._client.abort_requests(list(cached_tokens))
+        self._lifted = {name: self._connector.blocks_of_aborted(name, count) for name, count in cached_tokens.items()}
 
-        Returns the shared blocks and each request's own; or none, for a group that had some token not computed.
-        """
-        self._client.abort_requests([name for _, requests in groups for name in requests])
-        caches = []
-        for shared, requests in groups:
-            found = [ids for request in requests.items() if (ids := self._connector.blocks_of_aborted(*request))]
-            wanted = [found[0][:shared], *(ids[shared:] for ids in found)] if len(found) == len(requests) else []
-            caches.append(list(map(self._read, wanted)))
-        self._drain()
-        return caches
+    def read_caches(self, group: Sequence[str], shared: int) -> list[torch.Tensor]:
+        """The `shared` first blocks, then each request's own; or none, if any had a token that was not computed."""
+        found = [ids for name in group if (ids := self._lifted[name])]
+        wanted = [found[0][:shared], *(ids[shared:] for ids in found)] if len(found) == len(group) else []
+        return list(map(self._read, wanted))
 
     def sleep(self) -> None:
         """The weights wait in host memory, and the cache is freed."""
-        if not self._is_asleep:
-            self._drain()
+        if _WEIGHTS not in self._asleep:
+            self._wake(_CACHE)  # it falls asleep only as a whole
+            self.drain()
             self._engine.sleep(level=1)
-            self._is_asleep = True
+            self._asleep = {_WEIGHTS, _CACHE}
 
     def begin_reload(self) -> None:
-        self._wake()
-        self._drain()
+        self._wake(_WEIGHTS)  # the buckets have the cache's room
+        self.drain()
         if not self._engine.reset_prefix_cache():
             raise JobError("vLLM still holds caches of the old weights")
         self._on_workers("begin_reload")
@@ -99,12 +99,12 @@ class Core:
     def finish_reload(self) -> None:
         self._on_workers("finish_reload")
 
-    def _wake(self) -> None:
-        if self._is_asleep:
-            self._engine.wake_up()
-            self._is_asleep = False
+    def _wake(self, *parts: str) -> None:
+        if wanted := self._asleep.intersection(parts):
+            self._engine.wake_up(sorted(wanted))
+            self._asleep -= wanted
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         """Steps that were scheduled ahead hold blocks, and the workers have yet to hear of ended requests."""
         if self._core.scheduler.has_unfinished_requests():
             raise JobError("vLLM is still decoding")

@@ -8,7 +8,6 @@ from itertools import count, groupby
 import torch
 from transformers import PreTrainedModel
 
-from rlhfuse.errors import JobError, UserError
 from rlhfuse.planning.work import Activity, Work
 from rlhfuse.seeds import Purpose, random_stream
 from rlhfuse.spec.job import JobSpec
@@ -19,27 +18,37 @@ from rlhfuse_services.generation.vllm.process import VllmProcess
 from rlhfuse_services.generation.vllm.weights import VllmWeights
 from rlhfuse_services.migration.tail import CacheLayout, Lifted, Tail
 from rlhfuse_services.modeling.device import Device
+from rlhfuse_services.modeling.pieces import Piece
+from rlhfuse_services.modeling.skeleton import stored_tensors
 from rlhfuse_services.samples import Group, Sample
+
+_HEALTH_DEADLINES = 10  # a step may have a kernel to compile
 
 
 class VllmEngine:
     def __init__(
-        self, skeleton: PreTrainedModel, stop_ids: Collection[int], spec: JobSpec, device: Device, *, sleeps: bool
+        self,
+        skeleton: PreTrainedModel,
+        stop_ids: Collection[int],
+        spec: JobSpec,
+        device: Device,
+        *,
+        sleeps: bool,
+        spared_bytes: int = 0,
     ) -> None:
-        """It `sleeps` if the device has other work too."""
+        """It `sleeps` if the device has other work too, and leaves `spared_bytes` free even while it is awake."""
         self._stop_ids, self._spec, self._device = frozenset(stop_ids), spec, device
         device.release_spare_memory()
-        options, self.process = engine_options(spec, skeleton, device, sleeps=sleeps), VllmProcess()
-        try:
-            self.process.call("start", Settings(options, spec.sampling, sorted(stop_ids)))
-        except JobError as error:
-            raise UserError(
-                f"spec.workers.generation.engine: vLLM did not start, and `torch` may do: {error}"
-            ) from None
+        options = engine_options(spec, skeleton, device, sleeps=sleeps, spared_bytes=spared_bytes)
+        self.process = VllmProcess(device.place.index or 0)
+        self.process.call("start", Settings(options, spec.sampling, sorted(stop_ids)))
+        self.process.expect_answers_within(_HEALTH_DEADLINES * spec.workers.health_deadline_seconds)
         self.window: int = options["max_model_len"]
         self.cache_bytes: int = options["kv_cache_memory_bytes"] * options["tensor_parallel_size"]
         self.cache_layout: CacheLayout = self.process.call("cache_layout")
-        self.weights = VllmWeights(self.process, skeleton, device, options["tensor_parallel_size"])
+        self.weights = VllmWeights(self.process, skeleton, device)
+        stored = sorted(stored_tensors(skeleton, spec, "actor"), key=lambda pair: pair[0])
+        self.weights.receive((Piece(name, (), 0, 0, tensor.reshape(len(tensor), -1)) for name, tensor in stored), 0)
         self._running: dict[str, Decoding] = {}
         self._names, self._step = map(str, count()), 0
 
@@ -73,29 +82,33 @@ class VllmEngine:
 
     def lift(self) -> Lifted:
         cohorts = {group: dict(own) for group, own in groupby(self._running.items(), lambda pair: pair[1].group)}
-        wanted = [
-            (self.cache_layout.shared_blocks(group), {name: _cached_tokens(one) for name, one in own.items()})
-            for group, own in cohorts.items()
-        ]
-        self._running, tails = {}, []
-        for (group, own), caches in zip(cohorts.items(), self.process.call("lift", wanted), strict=True):
+        self.process.call("abort", {name: _cached_tokens(one) for name, one in self._running.items()})
+        self._running, tails, wants_caches = {}, [], self._spec.fusion.migration.mechanism != "tokens"
+        for group, own in cohorts.items():
             samples = [one.as_sample(self.weights.version, self._stop_ids) for one in own.values()]
+            caches = (
+                self.process.call("read_caches", list(own), self.cache_layout.shared_blocks(group))
+                if wants_caches
+                else []
+            )
             tails.append(Tail(replace(group, samples=samples), [blocks.unbind(1) for blocks in caches]))
+        self.process.call("drain")
         return Lifted(tails, self._step, self.weights.version)
 
     def adopt(self, lifted: Lifted) -> None:
-        arrivals: list[tuple[Decoding, Cache | None]] = []
         for tail in lifted.tails:
+            arrivals: list[tuple[Decoding, Cache | None]] = []
             sequences = [torch.stack(list(layers), dim=1) for layers in tail.caches]
             for number, sample in enumerate(tail.group.samples, start=1):
                 one = Decoding.of(tail.group, sample)
                 cache = Cache(sequences[0], sequences[number], _cached_tokens(one)) if sequences else None
                 arrivals.append((one, cache))
-        self._add(arrivals, lifted.step, lifted.weight_version)
+            self._add(arrivals, lifted.step, lifted.weight_version)
 
     def _add(self, arrivals: Sequence[tuple[Decoding, Cache | None]], step: int, weight_version: int) -> None:
         self.weights.require(weight_version)
-        self._device.release_spare_memory()
+        if self.is_idle:
+            self._device.release_spare_memory()
         self._step, requests = step, []
         for one, cache in arrivals:
             name, so_far = next(self._names), len(one.token_ids)

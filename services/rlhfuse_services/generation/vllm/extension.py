@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
@@ -29,9 +30,13 @@ class WorkerExtension:
             initialize_layerwise_reload(self.model_runner.get_model())
 
     def load_bucket(self, bucket: Tensor | tuple[Any, ...], shapes: dict[str, torch.Size]) -> None:
-        flat = bucket if isinstance(bucket, Tensor) else rebuild_cuda_tensor(*bucket)
-        # Copied, because vLLM keeps a tensor until the rest of its layer has come.
-        parts = flat.to(self.device, copy=True).split([shape.numel() for shape in shapes.values()])
+        """The first rank is on the sender's GPU, and passes the bucket on to the others."""
+        sizes, ranks = [shape.numel() for shape in shapes.values()], get_tp_group()
+        # A copy, because vLLM keeps a tensor until the rest of its layer has come.
+        flat = torch.empty(sum(sizes), dtype=self.vllm_config.model_config.dtype, device=self.device)
+        if ranks.is_first_rank:
+            flat.copy_(bucket if isinstance(bucket, Tensor) else rebuild_cuda_tensor(*bucket))
+        parts = ranks.broadcast(flat).split(sizes)
         tensors = [(name, part.view(shape)) for (name, shape), part in zip(shapes.items(), parts, strict=True)]
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.get_model().load_weights(tensors)

@@ -1,11 +1,14 @@
 """The worker's end of its vLLM process."""
 
+import math
 import os
 import pickle
 import socket
+import struct
 import subprocess
 import sys
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from rlhfuse.errors import JobError
@@ -19,6 +22,7 @@ _FIXED = {
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it takes no seeds
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -40,23 +44,33 @@ def can_share_gpu_memory() -> bool:
 
 
 class VllmProcess:
-    def __init__(self) -> None:
+    def __init__(self, first_gpu: int) -> None:
         """The first call makes its `Core`, and later ones are that one's methods."""
         ours, theirs = socket.socketpair()
         withheld = (TOKEN_VARIABLE, *_ALLOCATOR_VARIABLES)  # vLLM refuses a KV connector beside expandable segments
         inherited = {name: value for name, value in os.environ.items() if name not in withheld}
+        # Its compiled kernels have their GPU's number built in, and its cache's key leaves that out.
+        caches = Path(os.environ.get("VLLM_CACHE_ROOT", "~/.cache/vllm"), f"gpu-{first_gpu}").expanduser()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", str(__package__), str(theirs.fileno())],
-                env=_QUIET | inherited | _FIXED,
+                env=_QUIET | inherited | _FIXED | {"VLLM_CACHE_ROOT": str(caches)},
                 pass_fds=[theirs.fileno()],
             )
-        self._connection = Connection(ours.detach())
+        self._socket, self._connection = ours, Connection(os.dup(ours.fileno()))
+
+    def expect_answers_within(self, seconds: float) -> None:
+        """Its worker would pass its health checks while it waits for a vLLM that hangs."""
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(seconds), 0))
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
             send(self._connection, (method, arguments))
             answer = receive(self._connection)
+        except BlockingIOError:
+            self._process.kill()
+            raise JobError("vLLM stopped answering; spec.workers.healthDeadlineSeconds sets the wait") from None
         except (EOFError, ConnectionError):
             raise JobError(f"vLLM's process ended with status {self._process.wait()}") from None
         if isinstance(answer, JobError):
@@ -65,4 +79,5 @@ class VllmProcess:
 
     def close(self) -> None:
         self._connection.close()
+        self._socket.close()
         self._process.wait()

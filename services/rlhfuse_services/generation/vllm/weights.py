@@ -17,12 +17,11 @@ BUCKET_ELEMENTS = 1 << 26
 
 
 class VllmWeights(Version):
-    def __init__(self, process: VllmProcess, skeleton: PreTrainedModel, device: Device, tensor_parallel: int) -> None:
+    def __init__(self, process: VllmProcess, skeleton: PreTrainedModel, device: Device) -> None:
         super().__init__("actor")
         self._process, self._device = process, device
         self._shapes = dict(sorted((name, parameter.shape) for name, parameter in skeleton.named_parameters()))
-        # With tensor parallelism, its workers are on other GPUs.
-        self._shares_gpu_memory = device.is_gpu and tensor_parallel == 1 and can_share_gpu_memory()
+        self._shares_gpu_memory = device.is_gpu and can_share_gpu_memory()
         self.nbytes = torch.float32.itemsize * sum(shape.numel() for shape in self._shapes.values())
 
     def receive(self, pieces: Iterable[Piece], version: int) -> None:
@@ -38,13 +37,17 @@ class VllmWeights(Version):
     def _load(self, pieces: Iterable[Piece]) -> None:
         buckets = list(consecutive_runs(self._shapes, lambda name: self._shapes[name].numel(), BUCKET_ELEMENTS))
         numbers = {name: number for number, names in enumerate(buckets) for name in names}
-        place = self._device.place if self._shares_gpu_memory else "cpu"
         for number, own in groupby(pieces, lambda piece: numbers[piece.name]):
-            shapes = {name: self._shapes[name] for name in buckets[number]}
-            sizes = [shape.numel() for shape in shapes.values()]
-            flat = torch.empty(sum(sizes), dtype=self._device.dtype, device=place)
-            wholes = {name: part.view(shapes[name]) for name, part in zip(shapes, flat.split(sizes), strict=True)}
-            for piece in own:
-                piece.within(wholes[piece.name]).copy_(piece.values)
-            self._device.synchronize()
-            self._process.call("load_bucket", reduce_tensor(flat)[1] if self._shares_gpu_memory else flat, shapes)
+            self._load_bucket({name: self._shapes[name] for name in buckets[number]}, own)
+
+    def _load_bucket(self, shapes: dict[str, torch.Size], pieces: Iterable[Piece]) -> None:
+        sizes, place = (
+            [shape.numel() for shape in shapes.values()],
+            self._device.place if self._shares_gpu_memory else "cpu",
+        )
+        flat = torch.empty(sum(sizes), dtype=self._device.dtype, device=place)
+        wholes = {name: part.view(shapes[name]) for name, part in zip(shapes, flat.split(sizes), strict=True)}
+        for piece in pieces:
+            piece.within(wholes[piece.name]).copy_(piece.values)
+        self._device.synchronize()
+        self._process.call("load_bucket", reduce_tensor(flat)[1] if self._shares_gpu_memory else flat, shapes)
