@@ -7,6 +7,7 @@ from rlhfuse.errors import UserError
 from rlhfuse.model_config import check_language_model, has_chat_template, read_config, reward_output
 from rlhfuse.planning.sizes import JobSizes
 from rlhfuse.planning.splits import check_splits
+from rlhfuse.planning.vllm_support import obstacle
 from rlhfuse.reward_function import RewardFunction
 from rlhfuse.spec.job import JobSpec
 
@@ -38,6 +39,8 @@ def check_models(spec: JobSpec, rows: Sequence[Row]) -> JobSizes:
         configs[reward.path] = read_config(reward.path, f"{field}.path")
         reward_output(configs[reward.path], reward, field)
     check_splits(spec, sizes := JobSizes.of(spec, configs))
+    if spec.uses_vllm and (reason := obstacle(configs[spec.models.actor.path])):
+        raise UserError(f"spec.workers.generation.engine: vllm cannot run {spec.models.actor.path}: {reason}")
     return sizes
 
 

@@ -25,6 +25,7 @@ OWN_GPUS = [Machine(GPU, "a", True), Machine(GPU, "b", True)]
         ),
         (OWN_GPUS, {}, {"sampling": {"temperature": 3}}, (None, "broadcast")),
         (OWN_GPUS, {"use_sliding_window": True}, {}, (None, "broadcast")),
+        (OWN_GPUS, {"model_type": "qwen2", "head_dim": 128}, {}, (None, "broadcast")),
         (OWN_GPUS, {"head_dim": 8}, {}, (None, "broadcast")),
         ([OWN_GPUS[0], Machine(GPU, "b", False)], {}, {}, (None, "broadcast")),
         ([Machine(GPU, "a", True)] * 2, {}, {}, (None, "broadcast")),

@@ -71,6 +71,7 @@ def test_examples_parse(manifest):
         ("workers.trainer={replicas: 1024, devicesPerReplica: 2}", "devicesPerReplica: gives 2,048 ranks"),
         ("workers.generation={replicas: 1, tensorParallel: 2}", "tensorParallel: needs dedicated replicas with engine"),
         ("workers.generation={replicas: 1, tensorParallel: 4, engine: vllm}", "should divide the actor's 2 key-value"),
+        ("workers.generation.engine=vllm", "its heads are 8 wide"),
         ("algorithm.importanceCap=0.5", "spec.algorithm.importanceCap: should be greater than or equal to 1"),
         ("workers.trainer.critic={}", "spec.workers.trainer.critic: only ppo has a critic"),
         ("training.miniBatches=13", "spec.training.miniBatches: is more than the 12 samples"),

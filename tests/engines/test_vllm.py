@@ -226,7 +226,7 @@ def test_an_update_reaches_every_tensor_and_no_cached_prefix_survives_it(family,
     monkeypatch.setattr(weights, "BUCKET_ELEMENTS", 5000)
     shape = {
         "gpt2": {"hidden_size": 128, "max_position_embeddings": 160, "scale_attn_by_inverse_layer_idx": False},
-        "qwen2": SHAPE | {"use_sliding_window": False, "layer_types": None},
+        "qwen2": SHAPE | {"use_sliding_window": False, "layer_types": None, "hidden_size": 128},
     }.get(family, SHAPE)
     old, new = (tiny.save(tmp_path / str(seed), family, seed=seed, **shape) for seed in (0, 1))
     stop = (tiny.EOS, tiny.END_OF_TURN)

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 from rlhfuse.planning.costs import Hardware
 from rlhfuse.planning.memory import sharded_if_needed
-from rlhfuse.planning.sizes import Config, JobSizes, ModelSize
+from rlhfuse.planning.sizes import Config, JobSizes
 from rlhfuse.planning.topology import Role, plan_workers
+from rlhfuse.planning.vllm_support import obstacle
 from rlhfuse.spec.job import VLLM_TEMPERATURES, JobSpec
-
-_BEYOND_VLLM = ("scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn", "use_sliding_window")
-_HEAD_WIDTHS = (32, 64, 80, 96, 128, 256)
 
 
 class Machine(NamedTuple):
@@ -38,6 +36,4 @@ def settled(spec: JobSpec, sizes: JobSizes, machines: Sequence[Machine]) -> JobS
 
 def _suits_vllm(spec: JobSpec, actor: Config) -> bool:
     low, high = VLLM_TEMPERATURES
-    size = ModelSize.of(actor)
-    has_kernels = size.cache_width / size.cache_heads in _HEAD_WIDTHS
-    return low <= spec.sampling.temperature <= high and has_kernels and not any(map(actor.get, _BEYOND_VLLM))
+    return low <= spec.sampling.temperature <= high and not obstacle(actor)
