@@ -423,8 +423,8 @@ spec:
                       vLLM or bfloat16.'
                   importanceCap:
                     description: The most that such a weight can be.
-                    ge: 1
                     type: number
+                    minimum: 1
                     default: 2.0
                   lossAggregation:
                     description: The mean over tokens; the mean of each sample's mean; or the sum divided by samples x 

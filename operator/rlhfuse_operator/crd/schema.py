@@ -8,6 +8,8 @@ from rlhfuse_operator.crd.rules import RULES, rule
 
 OPEN = "x-kubernetes-preserve-unknown-fields"
 VALIDATIONS = "x-kubernetes-validations"
+# As pydantic leaves them after a validator.
+_BOUNDS = {"le": "maximum", "lt": "exclusiveMaximum", "ge": "minimum", "gt": "exclusiveMinimum"}
 _LARGEST_EXACT = 2**53  # the API server holds a schema's bounds as floats
 
 
@@ -53,7 +55,7 @@ class _Converter:
     def _convert_keywords(self, node: Object) -> None:
         if "const" in node:
             node["enum"] = [node.pop("const")]
-        for constraint, keyword in (("le", "maximum"), ("lt", "exclusiveMaximum")):  # pydantic's, after a validator
+        for constraint, keyword in _BOUNDS.items():
             if constraint in node:
                 node[keyword] = node.pop(constraint)
         for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
