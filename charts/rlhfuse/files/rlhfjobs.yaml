@@ -955,7 +955,8 @@ spec:
                     - rule: self.replicas > 0 || !(has(self.resources) || has(self.podTemplate))
                       fieldPath: .replicas
                       message: is 0, so no pod would get this role's resources or podTemplate
-                    - rule: self.tensorParallel == 1 || self.replicas > 0 && has(self.engine) && self.engine == 'vllm'
+                    - rule: "!has(self.tensorParallel) || self.tensorParallel == 1 || self.replicas > 0 && has(self.engine)
+                        && self.engine == 'vllm'"
                       fieldPath: .tensorParallel
                       message: 'needs dedicated replicas with engine: vllm'
                     default: {}
@@ -1267,30 +1268,32 @@ spec:
                     type: object
                     description: The workers that update the weights.
                     x-kubernetes-validations:
-                    - rule: self.replicas * self.devicesPerReplica <= 1024
+                    - rule: '!has(self.replicas) || (self.replicas * self.devicesPerReplica <= 1024)'
                       fieldPath: .devicesPerReplica
                       message: gives more than 1,024 ranks
-                    - rule: self.replicas * self.devicesPerReplica % (self.pipelineParallel * self.tensorParallel) == 0
+                    - rule: '!has(self.replicas) || (self.replicas * self.devicesPerReplica % (self.pipelineParallel * self.tensorParallel)
+                        == 0)'
                       fieldPath: .replicas
                       message: the trainer's ranks are no multiple of pipelineParallel x tensorParallel
-                    - rule: '!has(self.critic) || self.replicas * self.devicesPerReplica % ((has(self.critic) && has(self.critic.pipelineParallel)
-                        ? self.critic.pipelineParallel : self.pipelineParallel) * (has(self.critic) && has(self.critic.tensorParallel)
-                        ? self.critic.tensorParallel : self.tensorParallel)) == 0'
+                    - rule: '!has(self.replicas) || (!has(self.critic) || self.replicas * self.devicesPerReplica % ((has(self.critic)
+                        && has(self.critic.pipelineParallel) ? self.critic.pipelineParallel : self.pipelineParallel) * (has(self.critic)
+                        && has(self.critic.tensorParallel) ? self.critic.tensorParallel : self.tensorParallel)) == 0)'
                       fieldPath: .critic
                       message: the trainer's ranks are no multiple of pipelineParallel x tensorParallel
-                    - rule: 'self.tensorParallel % (has(self.critic) && has(self.critic.tensorParallel) ? self.critic.tensorParallel
-                        : self.tensorParallel) == 0 || (has(self.critic) && has(self.critic.tensorParallel) ? self.critic.tensorParallel
-                        : self.tensorParallel) % self.tensorParallel == 0'
+                    - rule: '!has(self.replicas) || (self.tensorParallel % (has(self.critic) && has(self.critic.tensorParallel)
+                        ? self.critic.tensorParallel : self.tensorParallel) == 0 || (has(self.critic) && has(self.critic.tensorParallel)
+                        ? self.critic.tensorParallel : self.tensorParallel) % self.tensorParallel == 0)'
                       fieldPath: .critic.tensorParallel
                       message: should divide the actor's, or be a multiple of it
-                    - rule: "!has(self.backend) || self.backend == 'megatron' || self.tensorParallel * (has(self.critic) &&
-                        has(self.critic.tensorParallel) ? self.critic.tensorParallel : self.tensorParallel) == 1"
+                    - rule: "!has(self.replicas) || (!has(self.backend) || self.backend == 'megatron' || self.tensorParallel
+                        * (has(self.critic) && has(self.critic.tensorParallel) ? self.critic.tensorParallel : self.tensorParallel)
+                        == 1)"
                       fieldPath: .backend
                       message: only megatron has tensor parallelism
-                    - rule: "!has(self.fullySharded) || !self.fullySharded || (!has(self.backend) || self.backend == 'torch')
-                        && self.pipelineParallel * self.tensorParallel * (has(self.critic) && has(self.critic.pipelineParallel)
-                        ? self.critic.pipelineParallel : self.pipelineParallel) * (has(self.critic) && has(self.critic.tensorParallel)
-                        ? self.critic.tensorParallel : self.tensorParallel) == 1"
+                    - rule: "!has(self.replicas) || (!has(self.fullySharded) || !self.fullySharded || (!has(self.backend)
+                        || self.backend == 'torch') && self.pipelineParallel * self.tensorParallel * (has(self.critic) &&
+                        has(self.critic.pipelineParallel) ? self.critic.pipelineParallel : self.pipelineParallel) * (has(self.critic)
+                        && has(self.critic.tensorParallel) ? self.critic.tensorParallel : self.tensorParallel) == 1)"
                       fieldPath: .fullySharded
                       message: is for the torch back end without pipeline stages
                     default: {}

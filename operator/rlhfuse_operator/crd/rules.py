@@ -34,7 +34,7 @@ def _trainer_rules() -> list[Object]:
         for name in ("pipelineParallel", "tensorParallel")
     )
     no_multiple = "the trainer's ranks are no multiple of pipelineParallel x tensorParallel"
-    return [
+    rules = [
         rule("devicesPerReplica", f"{ranks} <= {MAX_REPLICAS}", f"gives more than {MAX_REPLICAS:,} ranks"),
         rule("replicas", f"{ranks} % ({stages} * {tensor}) == 0", no_multiple),
         rule("critic", f"!has(self.critic) || {ranks} % ({critic_stages} * {critic_tensor}) == 0", no_multiple),
@@ -55,6 +55,8 @@ def _trainer_rules() -> list[Object]:
             "is for the torch back end without pipeline stages",
         ),
     ]
+    # The API server also tries the rules on the section's default, `{}`, before its fields have theirs.
+    return [each | {"rule": f"!has(self.replicas) || ({each['rule']})"} for each in rules]
 
 
 _SAMPLES = f"self.training.promptsPerStep * {_group_size()}"
@@ -74,7 +76,8 @@ _BY_SECTION = {
         *_DEDICATED,
         rule(
             "tensorParallel",
-            "self.tensorParallel == 1 || self.replicas > 0 && has(self.engine) && self.engine == 'vllm'",
+            "!has(self.tensorParallel) || self.tensorParallel == 1 || "
+            "self.replicas > 0 && has(self.engine) && self.engine == 'vllm'",
             "needs dedicated replicas with engine: vllm",
         ),
     ],
