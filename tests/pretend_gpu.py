@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ def install(monkeypatch):
     calls = {"set_device": lambda _: None, "current_stream": lambda *_: _Stream(), "Stream": lambda _: _Stream()}
     calls |= {"stream": lambda _: contextlib.nullcontext(), "is_current_stream_capturing": lambda: _Graph.is_capturing}
     calls |= {"CUDAGraph": _Graph, "graph": _capture, "graph_pool_handle": _Pool}
+    calls |= {"get_device_properties": lambda _: SimpleNamespace(uuid="pretend")}
     for name, stand_in in calls.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
 
